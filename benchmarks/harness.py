@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from trainmark.analysis.statistics import Estimate, geometric_mean, paired_ratio
 from trainmark.data import datasets
+from trainmark.files import write_atomically
 from trainmark.paths import ASSETS, RunFolder
 from trainmark.records.read import read_record
 from trainmark.records.record import Record, new_id
@@ -47,21 +48,15 @@ def python(*arguments: object, cwd: Path | None = None) -> Finished:
     return Finished(output, time.perf_counter() - started, usage.ru_maxrss / unit)
 
 
-def baseline(script: str, job: Job) -> tuple[float, Finished]:
-    """The step time in milliseconds of a script that shares no code with trainmark."""
-    spec = job.spec
-    finished = python(
-        BASELINES / script, spec.cell.network, job.data_dir, spec.cell.batch, spec.training.steps
-    )
-    return float(finished.output.rpartition("step_ms")[2].split()[0]), finished
+def job_file(job: Job) -> Path:
+    path = Path(job.run_dir, "job.json")
+    write_atomically(path, job.to_json())
+    return path
 
 
 def worker(job: Job) -> tuple[Record, Finished]:
-    folder = RunFolder(Path(job.run_dir))
-    folder.root.mkdir(exist_ok=True)
-    (folder.root / "job.json").write_text(job.to_json())
-    finished = python("-m", "trainmark.worker", folder.root / "job.json")
-    record = read_record(folder.draft)
+    finished = python("-m", "trainmark.worker", job_file(job))
+    record = read_record(RunFolder(Path(job.run_dir)).draft)
     if record.status != "ok":
         raise RuntimeError(f"{record.spec.cell.name} is {record.status}: {record.reason}")
     return record, finished

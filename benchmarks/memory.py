@@ -1,6 +1,6 @@
 """Peak memory of an epoch on data the size of CIFAR-10, against the plain Keras script."""
 
-from benchmarks.harness import Bench, baseline, ratio, show, worker
+from benchmarks.harness import BASELINES, Bench, python, ratio, show, worker
 
 LIKE_CIFAR = {
     "shape": [32, 32, 3],
@@ -20,7 +20,7 @@ def run(bench: Bench) -> None:
     peak = bench.interleaved(
         {
             "worker": lambda: worker(job)[1].peak_mb,
-            "plain": lambda: baseline("plain_fit.py", job)[1].peak_mb,
+            "plain": lambda: python(BASELINES / "plain_fit.py", "mlp", job.data_dir, 128).peak_mb,
         }
     )
     show("worker, MB", peak["worker"])

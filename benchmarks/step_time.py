@@ -1,76 +1,106 @@
 """The tuned loop against plain Keras, a lean hand-written loop, and the machine's matmul rate."""
 
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks.harness import Bench, baseline, ratio, show, worker
-from trainmark.analysis.run import measure
+from benchmarks.harness import BASELINES, Bench, job_file, show, worker
+from benchmarks.turns import Contender, Round, take_turns, turn_ratio
 from trainmark.study.job import Job
 
 SGD = {"name": "sgd", "learning_rate": 0.01, "momentum": 0.9}
-# Epochs are long enough for what fit does between them not to count.
-CASES: dict[str, dict[str, Any]] = {
-    "mlp": {"shape": [28, 28, 1], "batch": 32, "steps": 1000},
-    "mnist-cnn": {"shape": [28, 28, 1], "batch": 32, "steps": 30},
-    "cnn10": {"shape": [32, 32, 3], "batch": 128, "steps": 2},
-    "gru": {"shape": [200, 750], "batch": 32, "steps": 10, "dtype": "float32", "classes": 2},
+MATMUL_SIZE = 2048
+
+
+class Case(NamedTuple):
+    batch: int
+    turns: int  # of each contender in a round
+    data: dict[str, Any]
+    optimizer: dict[str, Any] = SGD
+
+
+# An epoch lasts many turns, so that what fit does between epochs does not count.
+DIGITS = {"shape": [28, 28, 1], "dtype": "uint8", "train_samples": 60_000}
+CASES = {
+    "mlp": Case(32, 40, DIGITS),
+    "mnist-cnn": Case(32, 30, DIGITS),
+    "cnn10": Case(128, 5, {"shape": [32, 32, 3], "dtype": "uint8", "train_samples": 2560}),
+    "gru": Case(
+        32,
+        20,
+        {"shape": [200, 750], "classes": 2, "train_samples": 640},
+        {"name": "adam", "learning_rate": 0.01},
+    ),
 }
-
-
-class Speed(NamedTuple):
-    step_ms: float
-    flops_per_s: float = 0.0
-    ceiling_flops_per_s: float = 0.0
 
 
 def run(bench: Bench) -> None:
     for network in bench.networks or CASES:
-        _compare(bench, network, **CASES[network])
+        _compare(bench, network, CASES[network])
 
 
-def _compare(bench: Bench, network: str, batch: int, steps: int, **data: Any) -> None:
+def _compare(bench: Bench, network: str, case: Case) -> None:
+    grid = {"network": network, "device": "cpu", "batch": case.batch, "loop": ["tuned", "fit"]}
     study = bench.configure(
         {
             "dataset": "made-up",
-            "grid": {"network": network, "device": "cpu", "batch": batch, "loop": ["tuned", "fit"]},
-            "optimizer": {"name": "adam", "learning_rate": 0.01} if network == "gru" else SGD,
-            "steps": steps,
+            "grid": grid,
+            "optimizer": case.optimizer,
+            "seconds": 100,
             "warmup_steps": 1,
         },
-        datasets={
-            "made-up": {
-                "synthetic": {"dtype": "uint8", "train_samples": batch * (steps + 2), **data}
-            }
-        },
+        datasets={"made-up": {"synthetic": case.data}},
     )
-    tuned, fit = bench.jobs(study, measure_ceiling=network == "cnn10")
+    tuned, fit = bench.jobs(study)
+    one_step = replace(tuned.spec.training, seconds=None, steps=1)
+    trial = worker(replace(tuned, spec=replace(tuned.spec, training=one_step)))[0]
+    # The lean loop gets the same thread pools and allocator, so that only the loops differ.
+    settings, task = trial.machine.settings, (network, tuned.data_dir, case.batch)
     contenders = {
-        "tuned": partial(_worker_speed, tuned),
-        "fit": partial(_worker_speed, fit),
-        "plain": lambda: Speed(baseline("plain_fit.py", tuned)[0]),
-        "lean": lambda: Speed(baseline("lean_loop.py", tuned)[0]),
+        "tuned": _in_turns(tuned),
+        "fit": _in_turns(fit),
+        "plain": Contender([BASELINES / "plain_fit.py", *task, "--in-turns"]),
+        "lean": Contender([BASELINES / "lean_loop.py", *task], settings),
     }
+    if network == "mlp":
+        contenders["one thread"] = _in_turns(tuned, threads=1)
     if network == "cnn10":
-        spec = replace(tuned.spec, shape=replace(tuned.spec.shape, onednn=True))
-        contenders["onednn"] = partial(_worker_speed, replace(tuned, spec=spec))
-    speeds = bench.interleaved(contenders)
-    ms = {name: [speed.step_ms for speed in rounds] for name, rounds in speeds.items()}
-    name = f"{network} at batch {batch}"
-    show(f"{name}, tuned, ms a step", ms["tuned"])
-    limit = 0.2 if network == "mlp" else 1.0
-    show(f"{name}, tuned / plain fit", ratio(ms["tuned"], ms["plain"]), at_most=limit)
-    show(f"{name}, loop: fit / plain fit", ratio(ms["fit"], ms["plain"]), at_most=1.05)
-    show(f"{name}, tuned / lean loop", ratio(ms["tuned"], ms["lean"]), at_most=1.02)
-    for kernels in ("tuned", "onednn") if network == "cnn10" else ():
-        rates = [speed.flops_per_s for speed in speeds[kernels]]
-        ceilings = [speed.ceiling_flops_per_s for speed in speeds[kernels]]
-        show(f"{name}, {kernels}, GFLOP/s", [rate / 1e9 for rate in rates])
-        show(f"{name}, {kernels}, share of the matmul rate", ratio(rates, ceilings), at_least=0.85)
+        kernels, onednn = BASELINES / "kernels.py", settings | {"TF_ENABLE_ONEDNN_OPTS": "1"}
+        contenders["onednn"] = _in_turns(tuned, onednn=True)
+        contenders["matmul"] = Contender([kernels, "matmul", MATMUL_SIZE], onednn)
+        contenders["convolutions"] = Contender([kernels, "convolutions", case.batch], onednn)
+    rounds = [take_turns(contenders, case.turns, seed) for seed in range(bench.rounds)]
+
+    print(f"  {network} at batch {case.batch}")
+    _show_loops(rounds, limit=0.2 if network == "mlp" else 1.0)
+    if network == "cnn10":
+        _show_rates(rounds, step_flops=3 * (trial.cost.forward_flops or 0) * case.batch)
 
 
-def _worker_speed(job: Job) -> Speed:
-    record = worker(job)[0]
-    run, cost = measure(record), record.cost
-    flops_per_s = 3 * (cost.forward_flops or 0) * (run.samples_per_s or 0)
-    return Speed(run.step_ms or 0.0, flops_per_s, cost.ceiling_flops_per_s or 0.0)
+def _in_turns(job: Job, **shape: Any) -> Contender:
+    spec = replace(job.spec, shape=replace(job.spec.shape, **shape))
+    changed = replace(job, spec=spec, run_dir=str(Path(job.run_dir).with_name(f"turns-{spec.key}")))
+    return Contender([Path(__file__).with_name("worker_in_turns.py"), job_file(changed)])
+
+
+def _show_loops(rounds: list[Round], limit: float) -> None:
+    show("tuned, ms a step", [median(each["tuned"]) for each in rounds])
+    show("tuned / plain fit", turn_ratio(rounds, "tuned", "plain"), at_most=limit)
+    if "one thread" in rounds[0]:
+        show("with threads: 1", turn_ratio(rounds, "one thread", "plain"), at_most=limit)
+    show("loop: fit / plain fit", turn_ratio(rounds, "fit", "plain"), at_most=1.05)
+    show("tuned / lean loop", turn_ratio(rounds, "tuned", "lean"), at_most=1.02)
+
+
+def _show_rates(rounds: list[Round], step_flops: int) -> None:
+    matmul_flops = 2 * MATMUL_SIZE**3
+    show("matmul, GFLOP/s", [matmul_flops / 1e6 / median(each["matmul"]) for each in rounds])
+    whats = {
+        "onednn": "with oneDNN",
+        "convolutions": "its convolutions alone",
+        "tuned": "with TensorFlow's choice of kernels",
+    }
+    for name, what in whats.items():
+        share = turn_ratio(rounds, "matmul", name).times(step_flops / matmul_flops)
+        show(f"share of the matmul rate, {what}", share, at_least=0.85)

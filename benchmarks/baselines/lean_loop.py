@@ -1,19 +1,33 @@
-"""The least that a hand-written tf.function loop must do: NETWORK DATA BATCH STEPS.
+"""The least that a hand-written tf.function loop must do, in turns: NETWORK DATA BATCH.
 
-No metric, no history, no sensors.
+No metric, history or sensors, and each update is one fused op.
 """
 
 import sys
 import time
 
+import keras
 import numpy as np
 import tensorflow as tf
 from plain_models import build, load
+from turn import SHORTEST_S, Turn
 
-name, folder, batch, steps = *sys.argv[1:3], *map(int, sys.argv[3:])
+name, folder, batch = sys.argv[1], sys.argv[2], int(sys.argv[3])
 x, y = map(tf.constant, load(folder, "train"))
 model, optimizer, loss = build(name, x.shape[1:])
-optimizer.build(model.trainable_variables)
+weights = [variable.value for variable in model.trainable_variables]
+means, squares = ([tf.Variable(tf.zeros_like(w)) for w in weights] for _ in range(2))
+rate = float(optimizer.learning_rate)
+
+
+def update(number: int, gradient: tf.Tensor) -> None:
+    shared = {"var": weights[number].handle, "grad": gradient, "lr": rate}
+    if isinstance(optimizer, keras.optimizers.SGD):
+        tf.raw_ops.ResourceApplyKerasMomentum(accum=means[number].handle, momentum=0.9, **shared)
+    else:
+        slots = {"m": means[number].handle, "v": squares[number].handle}
+        betas = {"beta1": 0.9, "beta2": 0.999, "beta1_power": 0.0, "beta2_power": 0.0}
+        tf.raw_ops.ResourceApplyAdam(epsilon=1e-7, **slots, **betas, **shared)
 
 
 @tf.function(input_signature=[tf.TensorSpec((None, batch), tf.int64)])
@@ -24,16 +38,14 @@ def train(order: tf.Tensor) -> None:
             inputs = tf.cast(inputs, tf.float32) / 255
         with tf.GradientTape() as tape:
             value = loss(tf.gather(y, indices), model(inputs, training=True))
-        optimizer.apply(tape.gradient(value, model.trainable_variables))
+        for number, gradient in enumerate(tape.gradient(value, weights)):
+            update(number, gradient)
 
 
-def step_s(count: int) -> float:
-    order = tf.constant(np.random.randint(len(x), size=(count, batch)))
+turn, steps = Turn(), 1
+while True:
     started = time.perf_counter()
-    train(order)
-    return (time.perf_counter() - started) / count
-
-
-step_s(2)
-windows = min(5, steps)
-print("step_ms", 1000 * np.median([step_s(steps // windows) for _ in range(windows)]))
+    train(np.random.randint(len(x), size=(steps, batch)))
+    step_s = (time.perf_counter() - started) / steps
+    turn.took(steps)
+    steps = int(1.25 * SHORTEST_S / step_s) + 1

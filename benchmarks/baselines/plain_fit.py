@@ -1,21 +1,20 @@
-"""Keras's fit on float arrays with default settings: NETWORK DATA BATCH STEPS."""
+"""Keras's fit on float arrays with default settings: NETWORK DATA BATCH [--in-turns]."""
 
 import sys
-import time
 
 import keras
 import numpy as np
 from plain_models import build, load
+from turn import Turn
 
-name, folder, batch, steps = *sys.argv[1:3], *map(int, sys.argv[3:])
-WARMUP_STEPS = 2
-ends: list[float] = []
+name, folder, batch = sys.argv[1], sys.argv[2], int(sys.argv[3])
 
 
-class Clock(keras.callbacks.Callback):
+class InTurns(keras.callbacks.Callback):
+    turn = Turn()
+
     def on_train_batch_end(self, number: int, logs: object = None) -> None:
-        ends.append(time.perf_counter())
-        self.model.stop_training = len(ends) >= WARMUP_STEPS + steps
+        self.turn.took(1)
 
 
 def floats(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -26,10 +25,7 @@ x, y = floats(*load(folder, "train"))
 test = floats(*load(folder, "test"))
 model, optimizer, loss = build(name, x.shape[1:])
 model.compile(optimizer, loss, metrics=["accuracy"])
-whole = len(x) // batch * batch
-model.fit(x[:whole], y[:whole], batch, epochs=steps + WARMUP_STEPS, verbose=0, callbacks=[Clock()])
-if len(test[0]):
-    model.evaluate(*test, batch, verbose=0)
-# The median of up to five windows, much as trainmark takes it.
-windows = np.array_split(np.diff(ends[WARMUP_STEPS - 1 :]), min(5, steps))
-print("step_ms", 1000 * np.median([window.mean() for window in windows]))
+if "--in-turns" in sys.argv:
+    model.fit(x, y, batch, epochs=10**6, verbose=0, callbacks=[InTurns()])
+else:
+    model.fit(x, y, batch, verbose=0, validation_data=test)

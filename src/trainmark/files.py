@@ -29,6 +29,13 @@ def write_atomically(path: Path, text: str) -> None:
         stream.write(text.encode())
 
 
+def read_at_most(path: Path, most_bytes: int) -> bytes | None:
+    """None if there is more. A pipe or a device has no size to ask for beforehand."""
+    with path.open("rb") as stream:
+        content = stream.read(most_bytes + 1)
+    return content if len(content) <= most_bytes else None
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -34,6 +34,8 @@ studies:
         CLEAN + "    exclude:\n",
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-32"),
         ("# café\n" + CLEAN).encode("cp1252"),
     ],
 )

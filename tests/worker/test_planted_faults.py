@@ -21,8 +21,8 @@ def summed(task, x, y, replicas=1):
 Task.objective = summed
 """
 SHARED_MASKS = """
-from trainmark.worker.engines.tensorflow_engine import TensorFlowEngine
-TensorFlowEngine._separate_seeds = lambda *_: None
+from trainmark.worker.engines.tensorflow_replicas import Replicas
+Replicas.separate_seeds = lambda *_: None
 """
 NO_MIXED_PRECISION = """
 import keras

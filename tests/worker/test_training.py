@@ -1,4 +1,5 @@
 import json
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,11 @@ def job(workers):
 @pytest.fixture(scope="module")
 def plain(workers, job):
     return workers.finish(job)
+
+
+@pytest.fixture(scope="module")
+def fit(workers):
+    return workers.run(loop="fit", **SETTINGS)
 
 
 def scores(record):
@@ -101,8 +107,7 @@ def test_a_profile_chooses_the_cpu_kernels(workers, onednn):
     assert record.machine.settings["TF_ENABLE_ONEDNN_OPTS"] == str(int(onednn))
 
 
-def test_fit_trains_the_same_model(workers, plain):
-    fit = workers.run(loop="fit", **SETTINGS)
+def test_fit_trains_the_same_model(workers, plain, fit):
     assert scores(fit) == pytest.approx(scores(plain), abs=1e-4)
     assert workers.audit(fit, plain).verdict == "agrees"
 
@@ -113,6 +118,35 @@ def test_the_fused_adam_update_matches_keras(workers):
     fused, stock = workers.run(replicas=2, **adam), workers.run(loop="fit", **adam)
     assert "ResourceApplyAdam" in fused.evidence.top_ops
     assert scores(fused) == pytest.approx(scores(stock), abs=1e-4)
+
+
+NORMALIZED = """
+import keras
+from keras import layers
+def build(shape, classes):
+    steps = [layers.Conv2D(4, 14, strides=14), layers.BatchNormalization(momentum=0.5)]
+    steps += [layers.ReLU(), layers.BatchNormalization(scale=False), layers.Flatten()]
+    steps += [layers.BatchNormalization()]
+    return keras.Sequential([keras.Input(shape), *steps, layers.Dense(classes)])
+"""
+EVERY_OP = "from trainmark.worker import profile; profile.TOP_OPS = 1000"
+
+
+@pytest.mark.parametrize("onednn", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_the_fused_batch_norm_and_its_moving_statistics_match_keras(workers, onednn):
+    # A channel has 16 values in a batch, so Bessel's correction would show in the test loss.
+    settings = {"batch": 4, "steps": 8, "onednn": onednn, **workers.own(NORMALIZED)}
+    fused, stock = (workers.run("n", EVERY_OP, loop=loop, **settings) for loop in ("tuned", "fit"))
+    ran = [any("FusedBatchNormGrad" in op for op in r.evidence.top_ops) for r in (fused, stock)]
+    assert ran == [True, False]
+    assert scores(fused) == pytest.approx(scores(stock), abs=1e-4)
+    assert workers.audit(fused, stock).verdict == "agrees"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+def test_only_the_tuned_loop_changes_the_allocator_and_its_record_says_so(plain, fit):
+    assert plain.machine.settings["MALLOC_MMAP_MAX_"] == "0"
+    assert not any(name.startswith("MALLOC") for name in fit.machine.settings)
 
 
 def test_float16_is_computed_with_a_scaled_loss(workers, plain):

@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from trainmark.analysis.cautions import cautions_for
 from trainmark.analysis.compare import PASS, REGRESSION, TOO_NOISY, Compared, Comparison
+from trainmark.analysis.findings import some_of
 from trainmark.analysis.labels import one_line
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.rounding import rounded, with_interval
@@ -14,7 +15,6 @@ from trainmark.analysis.statistics import geometric_mean
 
 _OUTCOMES = {PASS: "pass", REGRESSION: "regression", TOO_NOISY: "inconclusive"}
 _UNITS = {"step_ms": "ms/step", "epoch_s": "s/epoch"}
-_MOST_NAMED = 4
 
 
 def print_json(comparison: Comparison) -> None:
@@ -99,10 +99,7 @@ def _grouped(cells: list[Compared], said: Iterable[tuple[Compared, str]]) -> Ite
     for cell, text in said:
         about[text].append(cell.row.name)
     for text, names in about.items():
-        who = ", ".join(names[:_MOST_NAMED])
-        if names[_MOST_NAMED:]:
-            who += f" and {len(names) - _MOST_NAMED} more"
-        yield f"{'All cells' if len(names) == len(cells) > 1 else who}: {text}"
+        yield f"{'All cells' if len(names) == len(cells) > 1 else some_of(names)}: {text}"
 
 
 def _notes(comparison: Comparison) -> list[str]:

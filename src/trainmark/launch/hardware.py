@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from trainmark import cpus
 from trainmark.launch import slurm
 from trainmark.launch.gpus import Driver, find_gpus, idlest
 from trainmark.study.spec import Shape
@@ -50,9 +51,8 @@ def probe() -> Hardware:
 
 def usable_cpus() -> int:
     """Not every cluster confines a job to the CPUs that it was granted."""
-    has_mask = hasattr(os, "sched_getaffinity")
-    cpus = len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1
-    return min(cpus, slurm.granted_cpus() or cpus)
+    count = len(cpus.usable_cpus())
+    return min(count, slurm.granted_cpus() or count)
 
 
 def tpu_chips(root: Path = Path("/")) -> int:

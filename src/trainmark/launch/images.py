@@ -1,17 +1,5 @@
-"""Which image a profile and a framework need, and where it is kept.
+"""Which image a profile and a framework need, and where it is kept."""
 
-A workflow goes through these steps, all on the submitting host:
-
-1. `images_auto.choose_runtime(config, needs, cluster=False) -> Choice(runtime, why)`, once.
-   `needs` are the (Device, framework) pairs that will run. `why` is the one line to show.
-2. Unless that is the host: `plan_image` for each pair, and `images_build.forget_if_gone(plan)`,
-   which deletes a receipt whose image has been removed.
-3. A rule whose output is `plan.receipt` calls `images_build.build_image(plan, log)`, with the
-   path of its log. A failed build raises UserError. An image that exists is not built again.
-4. Runs take the receipt as an input, and read it with `runtimes.Image.read`.
-"""
-
-import codecs
 import hashlib
 import json
 import platform
@@ -23,6 +11,7 @@ from trainmark.files import file_digest
 from trainmark.paths import ASSETS
 from trainmark.study.cell import Framework, Kind
 from trainmark.study.config import Config, Device
+from trainmark.text import decode_text
 
 DEFAULT_BASE = "docker.io/library/python:3.11.13-slim-bookworm"
 # The same with a C++ compiler, which torch.compile calls and an ordinary user cannot install.
@@ -98,7 +87,4 @@ def _requirements(config: Config) -> str:
     path = Path(config.images.requirements).expanduser().absolute()
     if not path.is_file():
         raise UserError(f"images.requirements: there is no file {path}. Correct the path.")
-    raw = path.read_bytes()
-    # PowerShell's `pip freeze > file` writes UTF-16.
-    is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    return decode_text(path.read_bytes())

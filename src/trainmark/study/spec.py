@@ -23,7 +23,7 @@ class Shape:
     threads: int | None = None  # None is every core that the job is given
     gpu_model: str | None = None
     onednn: bool | None = None  # None leaves it to TensorFlow, which decides by the CPU's model
-    stands_in_for: Kind | None = None  # in a rehearsal
+    stands_in_for: Kind | None = None  # the profile's own kind, in a rehearsal on the CPU
 
     @property
     def meant_kind(self) -> Kind:

@@ -6,6 +6,8 @@ from typing import Any
 import yaml
 
 from trainmark.errors import UserError
+from trainmark.files import read_at_most
+from trainmark.text import decode_text
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 200_000
@@ -14,13 +16,13 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as stream:
-            content = stream.read(MAX_BYTES + 1)
+        content = read_at_most(path, MAX_BYTES)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
-    if len(content) > MAX_BYTES:
+    if content is None:
         raise UserError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB for a config.")
-    document = parse_yaml(_decoded(content), str(path))
+    # Text pasted from a web page is often indented with no-break spaces.
+    document = parse_yaml(decode_text(content).replace("\N{NO-BREAK SPACE}", " "), str(path))
     if not isinstance(document, dict | None):
         raise UserError(f"{path} must hold keys and values, such as `run: quick`.")
     return document or {}
@@ -45,17 +47,6 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise UserError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.") from error
     except RecursionError as error:
         raise UserError(f"{origin}: it is nested too deeply, or contains itself.") from error
-
-
-def _decoded(content: bytes) -> str:
-    try:
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    # Text pasted from a web page is often indented with no-break spaces.
-    return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _checked_size(

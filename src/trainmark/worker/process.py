@@ -1,19 +1,29 @@
 """Setting up the process. Frameworks read these settings once, as they are imported."""
 
+import ctypes
 import gc
 import importlib
 import os
+import platform
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
+from trainmark.cpus import usable_cpus
 from trainmark.study.cell import Cell
 from trainmark.study.spec import Shape
 
 FRAMEWORKS = ("tensorflow", "jax", "torch")
 # Keras imports these if it finds them. No image has them, and they would double start-up.
 _OPTIONAL_FOR_KERAS = ("pandas", "matplotlib", "sklearn", "IPython")
+# mallopt's number and value for each, under the variable that would do the same at start-up.
+_MALLOC = {
+    "MALLOC_ARENA_MAX": (-8, 1),
+    "MALLOC_MMAP_MAX_": (-4, 0),
+    "MALLOC_TRIM_THRESHOLD_": (-1, -1),
+}
 RECORDED_SETTINGS = (
+    *_MALLOC,
     "CUDA_VISIBLE_DEVICES",
     "OMP_NUM_THREADS",
     "TF_ENABLE_ONEDNN_OPTS",
@@ -22,12 +32,6 @@ RECORDED_SETTINGS = (
     "TF_XLA_FLAGS",
     "XLA_FLAGS",
 )
-
-
-def usable_cpus() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 def thread_count(asked: int | None) -> int:
@@ -43,10 +47,12 @@ def start_framework(cell: Cell, shape: Shape, threads: int) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if kind != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    tuned_on_cpu = kind == "cpu" and cell.loop == "tuned"
+    if tuned_on_cpu:
+        _keep_freed_memory()
     if framework == "tensorflow":
         os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
         # On a CPU the two pools share the cores, and small ops suffer from the hand-offs.
-        tuned_on_cpu = kind == "cpu" and cell.loop == "tuned"
         between_ops = max(shape.replicas or 1, threads // 2 if tuned_on_cpu else threads)
         os.environ["TF_NUM_INTEROP_THREADS"] = str(between_ops)
         if shape.onednn is not None:
@@ -70,6 +76,14 @@ def start_framework(cell: Cell, shape: Shape, threads: int) -> None:
     keras.config.set_floatx("float32")  # whatever ~/.keras/keras.json says
     keras.config.set_epsilon(1e-7)
     keras.config.set_image_data_format("channels_last")
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and the next step faults it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for name, (number, value) in _MALLOC.items():
+            if ctypes.CDLL(None).mallopt(number, value):
+                os.environ[name] = str(value)
 
 
 class _Hidden:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trainmark.cpus import usable_cpus
 from trainmark.records.record import Disturbance
 from trainmark.study.spec import Shape
 from trainmark.worker.gpus import Gpus
-from trainmark.worker.process import usable_cpus
 
 # The kernel counts CPU time in ticks of 10 ms, so shares of less than this are noise.
 _SHORTEST_CPU_READING_S = 0.5

@@ -1,6 +1,5 @@
 """Telling from a file's content which reader it needs."""
 
-import codecs
 import re
 from pathlib import Path
 
@@ -9,6 +8,8 @@ from trainmark.analysis.importers.settings import Columns
 from trainmark.analysis.importers.structured import read_json, read_pickle
 from trainmark.analysis.importers.table import Table
 from trainmark.errors import UserError
+from trainmark.files import read_at_most
+from trainmark.text import decode_text
 
 MAX_FILE_BYTES = 20 * 10**6
 _OTHER_FORMATS = {
@@ -22,11 +23,10 @@ _OTHER_FORMATS = {
 
 def read_content(path: Path) -> bytes:
     try:
-        with path.open("rb") as stream:
-            content = stream.read(MAX_FILE_BYTES + 1)
+        content = read_at_most(path, MAX_FILE_BYTES)
     except OSError as error:
         raise UserError(f"it cannot be read ({error.strerror}). Name a history file.") from error
-    if len(content) > MAX_FILE_BYTES:
+    if content is None:
         raise UserError(
             f"it is over {MAX_FILE_BYTES // 10**6} MB, the limit for a history. Save only the "
             "values of each epoch."
@@ -42,24 +42,7 @@ def read_table(content: bytes, suffix: str, chosen: Columns) -> Table:
         raise UserError("it is empty. Copy it again.")
     if content.startswith(b"\x80") or suffix.lower() in (".pkl", ".pickle"):
         return read_pickle(content, chosen)
-    text = _decode(content)
+    text = decode_text(content)
     if suffix.lower() == ".json" or re.match(r"\s*(\{|\[\s*\{)", text):
         return read_json(text, chosen)
     return read_delimited(text, chosen)
-
-
-def _decode(content: bytes) -> str:
-    """Only headers and numbers matter, so a legacy code page need not be guessed exactly."""
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif content[:2].count(0) == 1:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
-    else:
-        encoding = "utf-8"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
-    return re.sub("[\ufeff\u200b]", "", text).rstrip("\x00\x1a")

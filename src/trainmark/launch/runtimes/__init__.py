@@ -1,18 +1,6 @@
 """Where a task's Python runs: on the host, or in a container. Standard library only.
 
-A launcher does this, with `image` None on the host:
-
-    image = Image.read(receipt)
-    runtime = runtime_named(image.runtime)
-    try:
-        command = runtime.command(task, image)
-        process = Popen(command.argv, env=command.environment, start_new_session=True, ...)
-        ...  # to stop it: runtime.signal(task, process.pid, SIGTERM), and later SIGKILL
-    finally:
-        runtime.clean_up(task)
-
-The exit status is the task's own; a container engine reports death by signal N as 128 + N.
-`launch.images` names and builds the images, and `launch.images_auto` chooses the runtime.
+`launch.process.supervise` starts and stops a task; `launch.images_auto` chooses the runtime.
 """
 
 from trainmark.launch.runtimes.apptainer import Apptainer

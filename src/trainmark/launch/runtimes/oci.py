@@ -6,6 +6,7 @@ import signal
 import subprocess
 from dataclasses import dataclass
 
+from trainmark.cpus import usable_cpus
 from trainmark.launch.runtimes.container import engine_program, inner_environment, task_mounts
 from trainmark.launch.runtimes.environment import inherited
 from trainmark.launch.runtimes.task import Command, Image, Task, signal_group
@@ -96,7 +97,5 @@ def is_rootless(info: str) -> bool:
 
 def _pinning() -> list[str]:
     """A container does not inherit the affinity mask, and --cpuset-cpus needs root."""
-    if not hasattr(os, "sched_getaffinity"):
-        return []
-    cpus = sorted(os.sched_getaffinity(0))
+    cpus = usable_cpus()
     return [] if len(cpus) == os.cpu_count() else ["taskset", "-c", ",".join(map(str, cpus))]

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -13,15 +12,15 @@ from trainmark.study.job import Job
 from trainmark.worker.cluster import rank
 from trainmark.worker.engines import tensorflow_profile
 from trainmark.worker.engines.base import Engine, Steps
+from trainmark.worker.engines.tensorflow_batch_norm import fuse_batch_norm
 from trainmark.worker.engines.tensorflow_devices import claim_devices, make_strategy
+from trainmark.worker.engines.tensorflow_replicas import Replicas
 from trainmark.worker.engines.tensorflow_updates import fuse_update
 from trainmark.worker.feed import Feed
 from trainmark.worker.gpus import Gpus
-from trainmark.worker.models import every_layer
 from trainmark.worker.profile import Profile
 from trainmark.worker.task import Task, as_inputs
 
-_SEED_STRIDE = 1_000_003
 _GPU_MEMORY_IF_UNKNOWN = 8 * 2**30
 graph_function = partial(tf.function, autograph=False)
 
@@ -51,8 +50,7 @@ class TensorFlowEngine(Engine):
             self._data_devices = [device.rpartition("TPU")[0] + "CPU:0" for device in self._devices]
         self._first_replica = rank() * len(self._devices)
         self._graphs: list[Any] = []
-        self._gather_statistics: Callable[[], np.ndarray] | None = None
-        self._share = self._on_each_replica(tf.identity)
+        self._each = Replicas(self.strategy, self._first_replica)
 
     def scope(self) -> AbstractContextManager[object]:
         scope: AbstractContextManager[object] = self.strategy.scope()
@@ -81,6 +79,8 @@ class TensorFlowEngine(Engine):
         jit = self.cell.jit and self.shape.kind != "tpu"  # there the strategy compiles the step
         if not self.cell.jit:
             fuse_update(task.optimizer)
+        if not self.cell.jit and self.shape.kind == "cpu":
+            fuse_batch_norm(task.model)
         if jit and self._distributed:  # XLA cannot hold the all-reduce, so the update stays out
             gradients = graph_function(gradients, jit_compile=True)
 
@@ -162,71 +162,26 @@ class TensorFlowEngine(Engine):
         return tf.data.Dataset.from_tensor_slices(order).map(batch).prefetch(2)
 
     def snapshot(self, task: Task) -> list[np.ndarray]:
-        return [*super().snapshot(task), self._replicas_statistics(task)]
+        return [*super().snapshot(task), self._each.statistics(task)]
 
     def restore(self, task: Task, state: list[np.ndarray]) -> None:
         super().restore(task, state[:-1])
-        self._assign_statistics(task, state[-1])
+        self._each.assign_statistics(task, state[-1])
         if self.replicas > 1 and self.cell.loop == "tuned":
-            self._separate_seeds(task)
+            self._each.separate_seeds(task)
 
     def pool_statistics(self, task: Task) -> None:
-        rows = self._replicas_statistics(task)
-        self._assign_statistics(task, np.broadcast_to(rows.mean(axis=0), rows.shape))
-
-    def _replicas_statistics(self, task: Task) -> np.ndarray:
-        """A row a replica; empty where there is nothing to tell apart."""
-        if self.replicas == 1 or not _statistics(task):
-            return np.zeros((1, 0), np.float32)
-        if self._gather_statistics is None:
-            self._gather_statistics = self._on_each_replica(lambda: tf.concat(_statistics(task), 0))
-        return self._gather_statistics()
-
-    def _assign_statistics(self, task: Task, rows: np.ndarray) -> None:
-        start = 0
-        for variable in _statistics(task) if rows.size else []:
-            end = start + variable.shape[0]
-            copies = self.strategy.experimental_local_results(variable)
-            for replica, copy in enumerate(copies, self._first_replica):
-                copy.assign(rows[replica, start:end])
-            start = end
-
-    def _separate_seeds(self, task: Task) -> None:
-        """Keras mirrors its seeds like any variable, which gives every replica the same masks."""
-        for seeds in task.seed_generators:
-            copies = self.strategy.experimental_local_results(seeds.state.value)
-            for replica, copy in enumerate(copies, self._first_replica):
-                copy.assign_add([replica * _SEED_STRIDE, 0])
-
-    def _on_each_replica(self, look: Callable[..., Any]) -> Callable[..., np.ndarray]:
-        @graph_function
-        def gathered(*args: Any) -> Any:
-            rows = self.strategy.run(lambda *values: look(*values)[None], args)
-            return self.strategy.gather(rows, axis=0)
-
-        return lambda *args: gathered(*args).numpy()
+        rows = self._each.statistics(task)
+        self._each.assign_statistics(task, np.broadcast_to(rows.mean(axis=0), rows.shape))
 
     def largest_on_any_node(self, values: list[float]) -> list[float]:
-        if self.shape.nodes == 1:
-            return values
-        return list(self._share(tf.constant(np.array(values, np.float64))).max(axis=0).tolist())
+        return values if self.shape.nodes == 1 else self._each.largest(values)
 
     def replicas_agree(self, task: Task) -> bool | None:
-        if self.replicas == 1:
-            return None
-        variables = task.model.trainable_variables
-        sums = self._on_each_replica(lambda: tf.stack([tf.norm(v.value, 1) for v in variables]))()
-        return bool(np.allclose(sums, sums[0], rtol=1e-5, atol=0))
+        return self._each.agree(task)
 
     def replica_masks(self, task: Task) -> str:
-        used = [seeds for seeds in task.seed_generators if seeds.state.numpy()[1]]
-        if self.replicas == 1 or not used:
-            return "none"
-        draws = self._on_each_replica(
-            lambda: tf.stack([keras.random.uniform((4,), seed=seeds) for seeds in used])
-        )()
-        distinct = (len(np.unique(draws[:, n], axis=0)) for n in range(len(used)))
-        return "different" if min(distinct) == self.replicas else "same"
+        return self._each.masks(task)
 
     def profile(self, work: Callable[[], object]) -> Profile:
         return tensorflow_profile.profile(work, self._graphs)
@@ -251,12 +206,6 @@ class TensorFlowEngine(Engine):
             return None
         usage = (tf.config.experimental.get_memory_info(device) for device in self._devices)
         return float(max(info["peak"] for info in usage) / 2**20)
-
-
-def _statistics(task: Task) -> list[Any]:
-    """Batch norm's moving statistics, which each replica keeps for itself."""
-    norms = (x for x in every_layer(task.model) if isinstance(x, keras.layers.BatchNormalization))
-    return [variable.value for x in norms for variable in (x.moving_mean, x.moving_variance)]
 
 
 def _overflowing_together(gradients: list[Any]) -> list[Any]:
