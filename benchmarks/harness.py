@@ -1,6 +1,7 @@
 """Interleaved rounds of fresh processes, and their ratios with intervals."""
 
 import json
+import math
 import os
 import random
 import subprocess
@@ -122,9 +123,11 @@ def show(
     estimate = value if isinstance(value, Estimate) else geometric_mean(value)
     interval = f" ({estimate.low:.3g} to {estimate.high:.3g})" if estimate.low else ""
     verdict = ""
-    if (target := at_most or at_least) is not None:
-        met = estimate.value <= target if at_most else estimate.value >= target
-        doubt = "" if estimate.excludes(target) else ", but the interval does not settle it"
-        bound = "at most" if at_most else "at least"
-        verdict = f"; target {bound} {target:g}: {'met' if met else 'not met'}{doubt}"
+    bounds = {"at least": at_least, "at most": at_most}
+    if targets := {words: bound for words, bound in bounds.items() if bound}:
+        met = (at_least or 0) <= estimate.value <= (at_most or math.inf)
+        settled = all(map(estimate.excludes, targets.values()))
+        wanted = " and ".join(f"{words} {bound:g}" for words, bound in targets.items())
+        verdict = f"; target {wanted}: {'met' if met else 'not met'}"
+        verdict += "" if settled else ", but the interval does not settle it"
     print(f"  {what}: {estimate.value:.4g}{interval}{verdict}", flush=True)

@@ -65,6 +65,7 @@ def _compare(bench: Bench, network: str, case: Case) -> None:
     }
     if network == "mlp":
         contenders["one thread"] = _in_turns(tuned, threads=1)
+        contenders["scores"] = Contender([BASELINES / "lean_loop.py", *task, "--scores"], settings)
     if network == "cnn10":
         kernels, onednn = BASELINES / "kernels.py", settings | {"TF_ENABLE_ONEDNN_OPTS": "1"}
         contenders["onednn"] = _in_turns(tuned, onednn=True)
@@ -89,8 +90,10 @@ def _show_loops(rounds: list[Round], limit: float) -> None:
     show("tuned / plain fit", turn_ratio(rounds, "tuned", "plain"), at_most=limit)
     if "one thread" in rounds[0]:
         show("with threads: 1", turn_ratio(rounds, "one thread", "plain"), at_most=limit)
-    show("loop: fit / plain fit", turn_ratio(rounds, "fit", "plain"), at_most=1.05)
+    show("loop: fit / plain fit", turn_ratio(rounds, "fit", "plain"), at_least=0.95, at_most=1.05)
     show("tuned / lean loop", turn_ratio(rounds, "tuned", "lean"), at_most=1.02)
+    if "scores" in rounds[0]:
+        show("if that keeps loss and accuracy", turn_ratio(rounds, "tuned", "scores"), at_most=1.02)
 
 
 def _show_rates(rounds: list[Round], step_flops: int) -> None:

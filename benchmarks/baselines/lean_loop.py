@@ -1,6 +1,6 @@
-"""The least that a hand-written tf.function loop must do, in turns: NETWORK DATA BATCH.
+"""The least that a hand-written tf.function loop must do, in turns: NETWORK DATA BATCH [--scores].
 
-No metric, history or sensors, and each update is one fused op.
+Each update is one fused op. Only with --scores does it keep a step's loss and accuracy.
 """
 
 import sys
@@ -31,15 +31,21 @@ def update(number: int, gradient: tf.Tensor) -> None:
 
 
 @tf.function(input_signature=[tf.TensorSpec((None, batch), tf.int64)])
-def train(order: tf.Tensor) -> None:
+def train(order: tf.Tensor) -> tf.Tensor:
+    totals = tf.zeros(2)
     for indices in order:
-        inputs = tf.gather(x, indices)
+        inputs, labels = tf.gather(x, indices), tf.gather(y, indices)
         if inputs.dtype == tf.uint8:
             inputs = tf.cast(inputs, tf.float32) / 255
         with tf.GradientTape() as tape:
-            value = loss(tf.gather(y, indices), model(inputs, training=True))
+            outputs = model(inputs, training=True)
+            value = loss(labels, outputs)
         for number, gradient in enumerate(tape.gradient(value, weights)):
             update(number, gradient)
+        if "--scores" in sys.argv:
+            hits = keras.ops.cast(keras.ops.argmax(outputs, axis=-1) == labels, "float32")
+            totals += tf.stack([value, tf.reduce_mean(hits)])
+    return totals
 
 
 turn, steps = Turn(), 1
