@@ -149,6 +149,26 @@ def test_only_the_tuned_loop_changes_the_allocator_and_its_record_says_so(plain,
     assert not any(name.startswith("MALLOC") for name in fit.machine.settings)
 
 
+def test_only_a_chain_of_layers_runs_fewer_ops_side_by_side(workers, plain):
+    recurrent = workers.run("gru", dataset=synthetic([4, 8]), steps=1)
+    threads = plain.machine.threads
+    pools = [int(r.machine.settings["TF_NUM_INTEROP_THREADS"]) for r in (plain, recurrent)]
+    assert pools == [max(1, threads // 2), threads]
+
+
+@pytest.mark.slow
+def test_fit_under_a_strategy_survives_dropping_iterators_that_are_still_reading(workers):
+    code = """
+    import keras
+    def build(shape, classes):
+        steps = [keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(classes)]
+        return keras.Sequential([keras.Input(shape), *steps])
+    """
+    data = {"dataset": synthetic([200, 750], train_samples=192), "samples": (192, 0)}
+    settings = {"loop": "fit", "strategy": "mirrored", "onednn": True, "epochs": 20}
+    assert workers.run("wide", **data, **settings, **workers.own(code)).status == "ok"
+
+
 def test_float16_is_computed_with_a_scaled_loss(workers, plain):
     half = workers.run(precision="mixed_float16", replicas=2, **SETTINGS)
     assert (half.status, half.evidence.compute_type) == ("ok", "float16")

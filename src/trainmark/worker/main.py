@@ -1,5 +1,6 @@
 """The worker process: one job in, one draft record out."""
 
+import faulthandler
 import signal
 import sys
 import traceback
@@ -7,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainmark.files import write_atomically
+from trainmark.networks.catalog import BUILTIN
 from trainmark.paths import RunFolder
 from trainmark.records.record import Record, now
 from trainmark.records.write import to_json
 from trainmark.study.job import INTERRUPTED, Job
+from trainmark.study.spec import RunSpec
 from trainmark.study.support import unsupported_reason
 from trainmark.worker import process, sensors
 from trainmark.worker.cluster import rank
@@ -19,6 +22,7 @@ from trainmark.worker.outcomes import Interrupted, Unsupported, verdict_on
 
 
 def main() -> None:
+    faulthandler.enable()  # or a crash in native code would leave nothing in the log
     job = Job.read(Path(sys.argv[1]))
     folder = RunFolder(Path(job.run_dir))
     folder.root.mkdir(parents=True, exist_ok=True)
@@ -43,7 +47,7 @@ def run(job: Job) -> Record:
     try:
         if reason := unsupported_reason(spec):
             raise Unsupported(reason)
-        process.start_framework(spec.cell, spec.shape, threads)
+        process.start_framework(spec.cell, spec.shape, threads, _is_chain(spec))
         from trainmark.worker.engines import start_engine
         from trainmark.worker.measure import measure
 
@@ -62,3 +66,11 @@ def run(job: Job) -> Record:
             machine=record.machine if record.machine.host else describe_machine(threads, None),
             disturbance=sensors.Sensors(spec.shape, {}).disturbance(),
         )
+
+
+def _is_chain(spec: RunSpec) -> bool:
+    """Unknown for a user's network, since thread pools are fixed before a model can be built."""
+    network = spec.network
+    if network.saved or network.application or network.function:
+        return False
+    return BUILTIN[network.builtin or spec.cell.network].chain

@@ -40,7 +40,7 @@ def thread_count(asked: int | None) -> int:
     return min(limit for limit in limits if limit)
 
 
-def start_framework(cell: Cell, shape: Shape, threads: int) -> None:
+def start_framework(cell: Cell, shape: Shape, threads: int, chain: bool = False) -> None:
     framework, kind = cell.framework, shape.kind
     os.environ["KERAS_BACKEND"] = framework
     os.environ["OMP_NUM_THREADS"] = str(threads)
@@ -52,8 +52,9 @@ def start_framework(cell: Cell, shape: Shape, threads: int) -> None:
         _keep_freed_memory()
     if framework == "tensorflow":
         os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
-        # On a CPU the two pools share the cores, and small ops suffer from the hand-offs.
-        between_ops = max(shape.replicas or 1, threads // 2 if tuned_on_cpu else threads)
+        # On a CPU the two pools share the cores. A chain of small ops suffers from the hand-offs,
+        # whereas a recurrent loop gains a third by running its ops side by side.
+        between_ops = max(shape.replicas or 1, threads // 2 if tuned_on_cpu and chain else threads)
         os.environ["TF_NUM_INTEROP_THREADS"] = str(between_ops)
         if shape.onednn is not None:
             os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(shape.onednn))

@@ -109,7 +109,8 @@ LOSS_BY_STEP = Curves(
     "loss-by-step",
     "Step",
     "Training loss",
-    f"Training loss by step; cells that compute the same thing coincide. {_BANDS}",
+    "Training loss by step. Cells that compute the same thing coincide, unless they draw different "
+    f"dropout masks. {_BANDS}",
     lambda record: record.curve.step,
     lambda record: record.curve.loss,
     y_may_be_log=True,

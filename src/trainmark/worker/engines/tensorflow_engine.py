@@ -159,11 +159,8 @@ class TensorFlowEngine(Engine):
             return as_inputs(x), y
 
         batch = tf.autograph.experimental.do_not_convert(batch)
-        options = tf.data.Options()  # there is nothing here to tune, and trying slows small steps
-        options.autotune.enabled = False
-        options.experimental_optimization.apply_default_optimizations = False
-        batches = tf.data.Dataset.from_tensor_slices(order).map(batch)
-        return batches.prefetch(2).with_options(options)
+        # Leave autotuning on: without it, TensorFlow 2.22 can crash as fit drops an iterator.
+        return tf.data.Dataset.from_tensor_slices(order).map(batch).prefetch(2)
 
     def snapshot(self, task: Task) -> list[np.ndarray]:
         return [*super().snapshot(task), self._each.statistics(task)]
