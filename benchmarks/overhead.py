@@ -29,6 +29,7 @@ def run(bench: Bench) -> None:
         low, high = ttest_rel(seconds["container"], seconds["host"]).confidence_interval()
         more = mean(seconds["container"]) - mean(seconds["host"])
         verdict = "met" if more <= 1 else "not met"
+        verdict += ", but the interval does not settle it" if low <= 1 <= high else ""
         print(
             f"  more in a container, s: {more:.2f} ({low:.2f} to {high:.2f}); at most 1: {verdict}"
         )
