@@ -159,7 +159,7 @@ class TensorFlowEngine(Engine):
             return as_inputs(x), y
 
         batch = tf.autograph.experimental.do_not_convert(batch)
-        # Leave autotuning on: without it, TensorFlow 2.22 can crash as fit drops an iterator.
+        # Without its default optimizations, TensorFlow 2.22 can crash as fit drops an iterator.
         return tf.data.Dataset.from_tensor_slices(order).map(batch).prefetch(2)
 
     def snapshot(self, task: Task) -> list[np.ndarray]:
