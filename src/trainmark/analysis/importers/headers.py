@@ -5,7 +5,6 @@ import re
 from trainmark.analysis.importers.settings import Columns
 from trainmark.errors import UserError, suggestion
 
-DAWNBENCH_ACCURACY = "top1accuracy"
 _ACCURACY = "(acc|accuracy|(sparse)?categoricalaccuracy|binaryaccuracy)(percent|pct)?"
 _HELD_OUT = "(val|valid|validation|test)"
 _PATTERNS = {
