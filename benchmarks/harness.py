@@ -30,7 +30,6 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Finished:
-    output: str
     seconds: float
     peak_mb: float
 
@@ -46,7 +45,7 @@ def python(*arguments: object, cwd: Path | None = None) -> Finished:
     if status:
         raise RuntimeError(f"{command} failed:\n{output[-3000:]}")
     unit = 2**20 if sys.platform == "darwin" else 2**10
-    return Finished(output, time.perf_counter() - started, usage.ru_maxrss / unit)
+    return Finished(time.perf_counter() - started, usage.ru_maxrss / unit)
 
 
 def job_file(job: Job) -> Path:
