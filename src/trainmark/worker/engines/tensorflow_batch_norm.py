@@ -12,7 +12,8 @@ from trainmark.worker.models import every_layer
 def fuse_batch_norm(model: keras.Model) -> None:
     for layer in every_layer(model):
         plain = type(layer) is keras.layers.BatchNormalization
-        if plain and layer.scale and layer.center and not (layer.synchronized or layer.renorm):
+        renorm = getattr(layer, "renorm", False)  # a ready image may hold a Keras without it
+        if plain and layer.scale and layer.center and not (layer.synchronized or renorm):
             vars(layer)["call"] = partial(_call, layer)
 
 
