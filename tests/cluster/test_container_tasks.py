@@ -26,6 +26,7 @@ AWKWARD = '{"hosts": ["a:1", "b:2"], "shell": "$(echo no) `no` $HOME"}'
 LOOK_AROUND = """
 import importlib.util, json, os, socket, sys, trainmark
 from pathlib import Path
+from trainmark.worker.host_memory import host_memory_bytes
 
 data, out, *elsewhere = map(Path, sys.argv[1:])
 Path("/tmp/large").write_bytes(bytes(100_000_000))
@@ -43,6 +44,7 @@ out.joinpath("seen.json").write_text(json.dumps({
     "code_writable": os.access(trainmark.__file__, os.W_OK),
     "cpus": sorted(os.sched_getaffinity(0)),
     "host": socket.gethostname(),
+    "memory": host_memory_bytes(),
 }))
 sys.exit(7)
 """
@@ -97,6 +99,7 @@ def test_a_task_sees_its_mounts_and_settings_and_nothing_else_of_the_host(
     script.write_text(LOOK_AROUND)
     for name in ("PYTHONPATH", "APPTAINERENV_PYTHONPATH", "APPTAINER_BIND", "SECRET"):
         monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "300")
     home = [path for path in Path.home().iterdir() if not Path(f"{engines.BASE}{path}").exists()]
     # The folders that lead to a mount exist inside too, but are empty.
     home = [path for path in home if not data.is_relative_to(path)]
@@ -122,6 +125,7 @@ def test_a_task_sees_its_mounts_and_settings_and_nothing_else_of_the_host(
     assert seen["environment"]["CUDA_VISIBLE_DEVICES"] == ""
     assert "SECRET" not in seen["environment"]
     assert seen["cpus"] == [max(cpus)]
+    assert seen["memory"] == 300 * 2**20
     assert seen["host"] == os.uname().nodename
     assert (out / "seen.json").stat().st_uid == os.getuid()
     assert not Path(tempfile.gettempdir(), task.name).exists()

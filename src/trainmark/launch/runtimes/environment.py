@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from trainmark.launch.runtimes.task import Task
+from trainmark.worker.host_memory import GRANTED, host_memory_bytes
 
 TPU_LIBRARIES = ("TPU_LIBRARY_PATH", "TF_PLUGGABLE_DEVICE_LIBRARY_PATH")
 _THREADS = ("OMP_NUM_THREADS",)
@@ -27,7 +28,7 @@ def inherited(patterns: Iterable[str]) -> dict[str, str]:
 
 def task_environment(task: Task) -> dict[str, str]:
     """What the task's Python gets under every runtime."""
-    fixed = {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+    fixed = {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", GRANTED: str(host_memory_bytes())}
     if task.visible_gpus is not None:
         fixed["CUDA_VISIBLE_DEVICES"] = task.visible_gpus
     return inherited((*_THREADS, *_BY_KIND[task.kind])) | fixed | dict(task.environment)
