@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trainmark.errors import UserError
 from trainmark.files import file_digest
+from trainmark.launch.runtimes.task import READY
 from trainmark.paths import ASSETS
 from trainmark.study.cell import Framework, Kind
 from trainmark.study.config import Config, Device
@@ -18,6 +19,8 @@ DEFAULT_BASE = "docker.io/library/python:3.11.13-slim-bookworm"
 TORCH_BASE = "docker.io/library/python:3.11.13-bookworm"
 RECIPES = ASSETS / "containers"
 LOCKS = ASSETS / "envs"
+# Adds only libtpu, at the release that the locked JAX names. Not every index has it to lock.
+_LIBTPU = "jax[tpu]"
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class ImagePlan:
     folder: Path
     source: str  # the base, or the ready image: an absolute path or a registry reference
     flavour: str | None  # the lock in envs/; None for a ready image, which is used as it is
-    requirements: str = ""  # the text of the user's file
+    requirements: str = ""  # the text of the user's file, and of what no lock holds
 
     @property
     def receipt(self) -> Path:
@@ -46,7 +49,9 @@ def images_folder(config: Config) -> Path:
 def flavour_of(kind: Kind, framework: Framework) -> str:
     if framework == "tensorflow":
         return {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}[kind]
-    return "jax-cuda" if (framework, kind) == ("jax", "gpu") else framework
+    if framework == "jax":
+        return {"cpu": "jax", "gpu": "jax-cuda", "tpu": "jax-tpu"}[kind]
+    return framework
 
 
 def plan_image(runtime: str, device: Device, framework: Framework, config: Config) -> ImagePlan:
@@ -55,11 +60,13 @@ def plan_image(runtime: str, device: Device, framework: Framework, config: Confi
     source = _located(device.image or config.images.base or pinned)
     flavour = None if device.image else flavour_of(device.kind, framework)
     requirements = _requirements(config) if flavour else ""
+    if flavour == "jax-tpu":
+        requirements = f"{_LIBTPU}\n{requirements}"
     files = [LOCKS / f"{flavour}.txt", *sorted(RECIPES.glob("[!.]*"))] if flavour else []
     contents = [*map(file_digest, files), *requirements.splitlines()]
     identity = json.dumps([source, _stamp(source), platform.machine(), contents])
     digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
-    name = f"{flavour or 'ready'}-{runtime}-{digest}"
+    name = f"{flavour or READY}-{runtime}-{digest}"
     return ImagePlan(runtime, name, images_folder(config), source, flavour, requirements)
 
 

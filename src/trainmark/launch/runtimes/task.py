@@ -11,6 +11,8 @@ from typing import Protocol
 
 from trainmark.study.cell import Kind
 
+READY = "ready"  # in the name of a user's own image, where a built one has the name of its lock
+
 
 @dataclass(frozen=True)
 class Task:
