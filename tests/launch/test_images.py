@@ -50,6 +50,7 @@ def name_of(device: Device = CPU, runtime: str = "podman", **settings) -> str:
         ("tpu", "tensorflow", "tensorflow-tpu"),
         ("cpu", "jax", "jaxlib"),
         ("gpu", "jax", "jax-cuda12-plugin"),
+        ("tpu", "jax", "requests"),
         ("cpu", "torch", "torch"),
         ("gpu", "torch", "torch"),
     ],
@@ -65,6 +66,18 @@ def test_each_image_has_a_hashed_lock_of_its_framework_and_the_workers_needs(
     names = {pin.partition("==")[0] for pin in pins}
     assert {package, "keras", "numpy", "psutil"} <= names
     assert not {"snakemake", "pandas", "pydantic"} & names
+
+
+@pytest.mark.parametrize("flavour", ["cuda", "jax-cuda"])
+def test_the_locked_cudnn_is_the_last_that_has_code_for_the_v100_and_the_p100(flavour):
+    assert "\nnvidia-cudnn-cu12==9.10." in (LOCKS / f"{flavour}.txt").read_text()
+
+
+def test_the_jax_tpu_image_installs_libtpu_beside_the_users_packages(tmp_path):
+    (tmp_path / "mine.txt").write_text("einops==0.8.1\n")
+    config = Config(images={"requirements": "mine.txt"})
+    with build_context(plan_image("podman", Device(kind="tpu"), "jax", config)) as context:
+        assert (context / "extra.txt").read_text().split() == ["jax[tpu]", "einops==0.8.1"]
 
 
 def test_the_tpu_source_repeats_the_workers_needs():
@@ -156,11 +169,14 @@ def test_a_docker_client_without_a_daemon_is_passed_over_or_refused(install):
 
 
 def test_auto_passes_over_a_docker_that_cannot_pass_gpus(install):
-    install("docker", "echo sha256:1")
+    refusal = "could not select device driver"
+    install("nvidia-container-runtime-hook", "")
+    install("docker", f"case $* in run*--gpus*) echo {refusal} >&2; exit 125;; esac; echo 1")
     assert choose_runtime(Config(), NEEDS).runtime == "docker"
     gpu = [(Device(kind="gpu"), "tensorflow")]
-    assert "NVIDIA Container Toolkit" in choose_runtime(Config(), gpu).why
-    install("nvidia-container-runtime-hook", "")
+    why = choose_runtime(Config(), gpu).why
+    assert f"cannot pass a GPU ({refusal}); it needs the NVIDIA Container Toolkit" in why
+    install("docker", "echo sha256:1")
     assert choose_runtime(Config(), gpu).runtime == "docker"
 
 

@@ -1,14 +1,17 @@
 """The folders that the recipes in containers/ are given."""
 
 import os
+import re
 import shlex
 import shutil
+import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from trainmark.launch.images import LOCKS, RECIPES, ImagePlan
+from trainmark.launch.images_commands import ask
 from trainmark.launch.runtimes.environment import inherited
 
 _PIP_SETTINGS = (
@@ -46,3 +49,16 @@ def trial_root() -> Iterator[tuple[Path, list[Path]]]:
         for folder in [*map(str, borrowed), "/dev", "/etc", "/proc", "/sys", "/tmp", "/var/tmp"]:
             Path(name + folder).mkdir(parents=True)
         yield Path(name), borrowed
+
+
+@contextmanager
+def shell_archive() -> Iterator[Path]:
+    """The host's /bin/sh as an image. Unlike in `trial_root`, a driver can be added to its /usr."""
+    libraries = re.findall(r"(/\S+) \(0x", ask(["/bin/sh", "-c", "ldd /bin/sh"]).text)
+    with TemporaryDirectory(prefix="trainmark-trial-") as name:
+        path = Path(name, "root.tar")
+        with tarfile.open(path, "w", dereference=True) as archive:
+            for file in ("/bin/sh", *libraries):
+                archive.add(file)
+            archive.add("/etc", recursive=False)  # for the linker's cache, which the driver joins
+        yield path

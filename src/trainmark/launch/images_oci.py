@@ -1,17 +1,19 @@
 """Podman's and Docker's images, which live in the engine's own store."""
 
-import shutil
 import sys
+import uuid
 from pathlib import Path
 
+from trainmark.launch.gpus import find_gpus
 from trainmark.launch.images import ImagePlan
 from trainmark.launch.images_commands import StepFailed, ask, step
-from trainmark.launch.images_context import build_context, trial_root
+from trainmark.launch.images_context import build_context, shell_archive, trial_root
 from trainmark.launch.runtimes.container import Mount
-from trainmark.launch.runtimes.oci import SHARED_WITH_HOST
+from trainmark.launch.runtimes.oci import SHARED_WITH_HOST, Oci
 from trainmark.launch.runtimes.task import Image
 
-_CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
+# Under WSL the GPUs are behind /dev/dxg.
+_OPEN_A_GPU = "[ -c /dev/dxg ] || true </dev/nvidiactl"
 
 
 def start_problem(engine: str) -> str | None:
@@ -33,11 +35,19 @@ def plan_problem(plan: ImagePlan) -> str | None:
 
 
 def gpu_problem(engine: str) -> str | None:
-    if engine == "podman":
-        specs = [spec for folder in _CDI_FOLDERS for spec in folder.glob("*nvidia*")]
-        return None if specs else "it has no CDI file for the GPUs; run nvidia-ctk cdi generate"
-    found = shutil.which("nvidia-container-runtime-hook")
-    return None if found else "it needs the NVIDIA Container Toolkit to pass GPUs"
+    """Only a trial shows it: a CDI file may be stale, or one that this engine cannot read."""
+    gpus = Oci(engine).gpu_options(",".join(gpu.uuid for gpu in find_gpus().gpus) or None)
+    name = f"localhost/trainmark-trial:{uuid.uuid4().hex[:12]}"
+    trial = [engine, "run", "--rm", "--pull=never", *SHARED_WITH_HOST, *gpus, name]
+    try:
+        with shell_archive() as archive:
+            problem = ask([engine, "import", str(archive), name]).problem
+        problem = problem or ask([*trial, "/bin/sh", "-c", _OPEN_A_GPU]).problem
+    finally:
+        ask([engine, "rmi", "--force", name])
+    cdi = ", and a fresh `nvidia-ctk cdi generate`" if engine == "podman" else ""
+    remedy = f"it needs the NVIDIA Container Toolkit{cdi}"
+    return problem and f"it cannot pass a GPU ({problem}); {remedy}"
 
 
 def exists(image: Image) -> bool:

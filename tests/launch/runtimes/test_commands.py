@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from trainmark.errors import UserError
-from trainmark.launch.runtimes import Image, Task, runtime_named
+from trainmark.launch.runtimes import Image, Task, container, runtime_named
 from trainmark.launch.runtimes.oci import is_rootless
 from trainmark.paths import PACKAGE
 
@@ -25,6 +26,7 @@ def argv(tmp_path, monkeypatch):
         (tmp_path / engine).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(container, "RDMA", tmp_path / "infiniband")
 
     def written(engine: str, **settings) -> list[str]:
         task, runtime = Task("trainmark.worker", **settings), runtime_named(engine)
@@ -76,6 +78,23 @@ def test_an_empty_grant_passes_no_gpu(argv, engine, monkeypatch):
     assert about_devices(argv(engine, kind="gpu")) == ["CUDA_VISIBLE_DEVICES="]
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_only_a_gpu_task_gets_the_rdma_devices_and_nccls_files(argv, engine, tmp_path, monkeypatch):
+    rdma, topology = container.RDMA, tmp_path / "topology.xml"
+    wanted = {f"--mount=type=bind,source={rdma},destination={rdma}"}
+    if engine in ("podman", "docker"):
+        _, limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        wanted = {f"--device={rdma}", f"--ulimit=memlock={limit}"}
+    rdma.mkdir()
+    assert not wanted & set(argv(engine, kind="gpu"))  # an engine refuses a folder of no devices
+    (rdma / "uverbs0").touch()
+    topology.touch()
+    monkeypatch.setenv("NCCL_TOPO_FILE", str(topology))
+    wanted.add(f"--mount=type=bind,source={topology},destination={topology},ro")
+    assert wanted <= set(argv(engine, kind="gpu"))
+    assert not wanted & set(argv(engine))
+
+
 def test_only_a_tpu_task_is_privileged_and_gets_the_tpu_settings(argv, tmp_path, monkeypatch):
     (library := tmp_path / "libtpu.so").touch()
     monkeypatch.setenv("TPU_NAME", "local")
@@ -124,11 +143,12 @@ def test_the_host_passes_on_only_listed_variables(tmp_path, monkeypatch):
     (tmp_path / "json.py").write_text("raise SystemExit('the script folder shadows a module')")
     for name in ("TF_XLA_FLAGS", "AWS_SECRET_ACCESS_KEY", "NCCL_DEBUG", "OMP_NUM_THREADS"):
         monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("SLURMD_NODENAME", "node7")
     command = runtime_named("host").command(Task(script, environment={"TF_CONFIG": "{}"}), None)
     seen = json.loads(subprocess.check_output(command.argv, env=command.environment))
     assert not {"TF_XLA_FLAGS", "AWS_SECRET_ACCESS_KEY", "NCCL_DEBUG"} & set(seen)
     assert (seen["OMP_NUM_THREADS"], seen["TF_CONFIG"]) == ("1", "{}")
-    assert seen["CUDA_VISIBLE_DEVICES"] == ""
+    assert (seen["CUDA_VISIBLE_DEVICES"], seen["SLURMD_NODENAME"]) == ("", "node7")
 
 
 def test_the_host_signals_a_task_and_forgives_one_that_has_ended(tmp_path):

@@ -13,6 +13,7 @@ from trainmark.launch.runtimes.container import (
     Mount,
     engine_program,
     inner_environment,
+    rdma_devices,
     task_mounts,
 )
 from trainmark.launch.runtimes.environment import inherited
@@ -75,9 +76,8 @@ def _scratch(task: Task) -> Path:
 
 
 def _hardware_options(task: Task) -> list[str]:
-    if task.kind == "gpu":
-        return ["--nv"]
+    devices = rdma_devices(task)
     if task.kind == "tpu":
         devices = [*sorted(Path("/dev").glob("accel*")), *Path("/dev").glob("vfio")]
-        return [Mount(device, device, writable=True).option for device in devices]
-    return []
+    mounts = [Mount(device, device, writable=True).option for device in devices]
+    return ["--nv", *mounts] if task.kind == "gpu" else mounts

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainmark.errors import UserError
-from trainmark.launch.runtimes.environment import TPU_LIBRARIES, task_environment
+from trainmark.launch.runtimes.environment import NAMING_FILES, task_environment
 from trainmark.launch.runtimes.task import Task
 from trainmark.paths import PACKAGE
 
 VENV = Path("/opt/trainmark/venv")
 # Holds the package alone: on the host, its parent may be all of site-packages.
 CODE = Path("/opt/trainmark/code")
+RDMA = Path("/dev/infiniband")
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,18 @@ class Mount:
 
 def task_mounts(task: Task) -> list[Mount]:
     script = [task.program] if isinstance(task.program, Path) else []
-    # A TPU VM's settings may name its own libtpu.so.
-    named = [Path(task_environment(task).get(name, "")) for name in TPU_LIBRARIES]
-    libraries = [path for path in named if path.is_absolute() and path.is_file()]
+    environment = task_environment(task)
+    named = [Path(environment.get(name, "")) for name in NAMING_FILES]
+    files = [path for path in named if path.is_absolute() and path.is_file()]
     # Sorted, so that a folder is mounted before what is in it and does not hide it.
-    paths = sorted({*script, *libraries, *task.readable, *task.writable})
+    paths = sorted({*script, *files, *task.readable, *task.writable})
     same_place = [Mount(path, path, path in task.writable) for path in paths]
     return [Mount(PACKAGE, CODE / PACKAGE.name), *same_place]
+
+
+def rdma_devices(task: Task) -> list[Path]:
+    """Without them, NCCL falls back to sockets between nodes, and gives no warning."""
+    return [RDMA] if task.kind == "gpu" and RDMA.is_dir() and any(RDMA.iterdir()) else []
 
 
 def inner_environment(task: Task) -> dict[str, str]:

@@ -8,11 +8,13 @@ from trainmark.launch.runtimes.task import Task
 from trainmark.worker.host_memory import GRANTED, host_memory_bytes
 
 TPU_LIBRARIES = ("TPU_LIBRARY_PATH", "TF_PLUGGABLE_DEVICE_LIBRARY_PATH")
-_THREADS = ("OMP_NUM_THREADS",)
+# Those that name a file, which a container has to be given too.
+NAMING_FILES = (*TPU_LIBRARIES, "NCCL_CONF_FILE", "NCCL_TOPO_FILE", "NCCL_GRAPH_FILE")
+_ALWAYS = ("OMP_NUM_THREADS", "SLURMD_NODENAME")
 # A site sets these so that its devices and interconnect work at all.
 _BY_KIND = {
     "cpu": (),
-    "gpu": ("CUDA_DEVICE_ORDER", "NCCL_*"),
+    "gpu": ("CUDA_DEVICE_ORDER", "NCCL_*", "FI_*", "UCX_*"),
     "tpu": ("TPU_*", "LIBTPU_*", "NEXT_PLUGGABLE_DEVICE_USE_C_API", *TPU_LIBRARIES),
 }
 
@@ -31,4 +33,4 @@ def task_environment(task: Task) -> dict[str, str]:
     fixed = {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", GRANTED: str(host_memory_bytes())}
     if task.visible_gpus is not None:
         fixed["CUDA_VISIBLE_DEVICES"] = task.visible_gpus
-    return inherited((*_THREADS, *_BY_KIND[task.kind])) | fixed | dict(task.environment)
+    return inherited((*_ALWAYS, *_BY_KIND[task.kind])) | fixed | dict(task.environment)

@@ -2,12 +2,18 @@
 
 import os
 import re
+import resource
 import signal
 import subprocess
 from dataclasses import dataclass
 
 from trainmark.cpus import usable_cpus
-from trainmark.launch.runtimes.container import engine_program, inner_environment, task_mounts
+from trainmark.launch.runtimes.container import (
+    engine_program,
+    inner_environment,
+    rdma_devices,
+    task_mounts,
+)
 from trainmark.launch.runtimes.environment import inherited
 from trainmark.launch.runtimes.task import Command, Image, Task, signal_group
 
@@ -70,6 +76,13 @@ class Oci:
         if gpus == "":
             # An image built on NVIDIA's own asks for all GPUs through this variable.
             return ["--env=NVIDIA_VISIBLE_DEVICES=void"]
+        options = self.gpu_options(gpus)
+        if devices := rdma_devices(task):
+            options += [*(f"--device={path}" for path in devices), *_callers_limits()]
+        return options
+
+    def gpu_options(self, gpus: str | None) -> list[str]:
+        """`gpus` reads like CUDA_VISIBLE_DEVICES, and None is all of them."""
         if self.name == "podman":
             return [f"--device=nvidia.com/gpu={gpu}" for gpu in (gpus or "all").split(",")]
         return [f'--gpus="device={gpus}"' if gpus else "--gpus=all"]
@@ -93,6 +106,14 @@ class Oci:
 def is_rootless(info: str) -> bool:
     """From `docker info`, which may be Podman's answer under Docker's name."""
     return bool(re.search(r"^\s*rootless(: true)?$", info, re.MULTILINE))
+
+
+def _callers_limits() -> list[str]:
+    """RDMA pins its buffers. Setting one limit makes Podman forget the site's other two."""
+    return [
+        f"--ulimit={name}={resource.getrlimit(getattr(resource, f'RLIMIT_{name.upper()}'))[1]}"
+        for name in ("memlock", "nofile", "nproc")
+    ]
 
 
 def _pinning() -> list[str]:
