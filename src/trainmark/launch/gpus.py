@@ -11,11 +11,30 @@ from trainmark.study.cell import Framework
 
 Value = TypeVar("Value")
 
-# For the locked builds: the CUDA version, its first driver, and the oldest card it has code for.
-_NEEDS: dict[Framework, tuple[int, int, tuple[int, int]]] = {
-    "tensorflow": (12, 525, (6, 0)),
-    "jax": (12, 525, (5, 2)),
-    "torch": (13, 580, (7, 5)),
+# CUDA 13, and cuDNN from 9.11 on, have no code for cards before Turing.
+TURING = (7, 5)
+_FIRST_DRIVER = {12: 525, 13: 580}  # by the major version of CUDA
+
+
+@dataclass(frozen=True)
+class Build:
+    """What a framework, with its CUDA libraries, needs of the hardware."""
+
+    name: str
+    cuda: int
+    first_card: tuple[int, int]  # the oldest compute capability that it has code for
+    remedy: str = "Use a newer card."  # for an older one
+
+
+LOCKED: dict[Framework, Build] = {
+    "tensorflow": Build("the locked tensorflow", 12, (6, 0)),
+    "jax": Build("the locked jax", 12, (5, 2)),
+    "torch": Build(
+        "the locked torch",
+        13,
+        TURING,
+        "Give the profile an image with a PyTorch built for CUDA 12.6, or use another framework.",
+    ),
 }
 
 
@@ -122,18 +141,21 @@ def idlest(gpus: tuple[Gpu, ...], count: int, model: str | None) -> tuple[Gpu, .
     return tuple(alike[:count])
 
 
-def too_old(driver: str | None, gpus: tuple[Gpu, ...], framework: Framework) -> str | None:
-    cuda, first_driver, first_card = _NEEDS[framework]
-    if driver and int(driver.partition(".")[0]) < first_driver:
+def too_old(
+    driver: str | None, gpus: tuple[Gpu, ...], framework: Framework, build: Build | None = None
+) -> str | None:
+    """For the locked build of the framework, unless another is given."""
+    build = build or LOCKED[framework]
+    if driver and int(driver.partition(".")[0]) < _FIRST_DRIVER[build.cuda]:
         return (
-            f"The NVIDIA driver {driver} is too old: {framework} is built for CUDA {cuda}, which "
-            f"needs driver {first_driver} or later."
+            f"The NVIDIA driver {driver} is too old: CUDA {build.cuda} needs driver "
+            f"{_FIRST_DRIVER[build.cuda]} or later."
         )
     for gpu in gpus:
-        if gpu.capability and gpu.capability < first_card:
+        if gpu.capability and gpu.capability < build.first_card:
+            has, needed = (".".join(map(str, pair)) for pair in (gpu.capability, build.first_card))
             return (
-                f"The {gpu.name} is too old: it has compute capability "
-                f"{gpu.capability[0]}.{gpu.capability[1]}, and {framework} needs "
-                f"{first_card[0]}.{first_card[1]} or later."
+                f"The {gpu.name} is too old for {build.name}: it has compute capability {has}, "
+                f"and {needed} is needed. {build.remedy}"
             )
     return None

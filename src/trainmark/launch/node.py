@@ -1,22 +1,31 @@
 """One node's part of a run: check what it was given, then run the worker on just that."""
 
 import os
+import resource
 import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from trainmark.launch.gpus import Driver, find_gpus, idlest, too_old
+from trainmark.launch.gpus import LOCKED, TURING, Build, Driver, find_gpus, idlest, too_old
 from trainmark.launch.hardware import gpu_lack, usable_cpus
 from trainmark.launch.process import Cause, Ending, supervise
 from trainmark.launch.runtimes import Task, runtime_named
+from trainmark.launch.runtimes.container import VENV
+from trainmark.launch.runtimes.task import READY
+from trainmark.launch.software import host_build, host_libtpu
 from trainmark.launch.ticket import Ticket
 from trainmark.paths import ASSETS
 from trainmark.records.record import Status
 from trainmark.study.job import INTERRUPTED
 
 WORKER = ASSETS / "workflow" / "scripts" / "train.py"
+_LOCKED_LIBTPU = VENV / "lib/python3.11/site-packages/libtpu/libtpu.so"
+# Only to explain a failure, where the user chose the libraries.
+_ANY_BUILD = Build(
+    "CUDA 13, or cuDNN 9.11 and later", 12, TURING, "Check that the run has older libraries."
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,14 @@ def run_worker(
         return Outcome(reason=shortfall)
 
     gpus = idlest(driver.gpus, shape.replicas or 1, shape.gpu_model)
+    framework = job.spec.cell.framework
+    build = _known_build(ticket) if gpus else None
+    # An old driver is only a diagnosis: NVIDIA's compatibility package can make up for it.
+    if build and (refusal := too_old(None, gpus, framework, build)):
+        return Outcome(reason=refusal)
+    if shape.kind != "cpu":
+        _allow_pinned_memory()
+    environment = {**tpu_plugin_settings(ticket), **environment}
     task = Task(
         WORKER,
         (str(job_file(ticket)),),
@@ -63,9 +80,41 @@ def run_worker(
     others = [gpu.processes for gpu in gpus if gpu.processes is not None]
     return replace(
         outcome_of(supervise(runtime, task, image, output, watch), ticket.stall_s),
-        diagnosis=too_old(driver.version, gpus, job.spec.cell.framework),
+        diagnosis=too_old(driver.version, gpus, framework, build or _ANY_BUILD),
         other_gpu_processes=sum(others) if others else None,
     )
+
+
+def _is_locked(image_receipt: str) -> bool:
+    return not Path(image_receipt).name.startswith(READY)
+
+
+def _known_build(ticket: Ticket) -> Build | None:
+    framework = ticket.job.spec.cell.framework
+    if not ticket.image_receipt:
+        return host_build(framework)
+    return LOCKED[framework] if _is_locked(ticket.image_receipt) else None
+
+
+def _allow_pinned_memory() -> None:
+    """RDMA and TPUs pin their buffers, and SLURM hands a job the login node's low soft limit."""
+    _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+
+
+def tpu_plugin_settings(ticket: Ticket) -> dict[str, str]:
+    """TensorFlow sees a local TPU only if these are set as it is imported. The user's own win."""
+    job, receipt = ticket.job, ticket.image_receipt
+    if (job.spec.shape.kind, job.spec.cell.framework) != ("tpu", "tensorflow") or job.tpu_address:
+        return {}
+    library = host_libtpu() if not receipt else _LOCKED_LIBTPU if _is_locked(receipt) else None
+    if library is None:
+        return {}
+    settings = {
+        "NEXT_PLUGGABLE_DEVICE_USE_C_API": "true",
+        "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": os.environ.get("TPU_LIBRARY_PATH") or str(library),
+    }
+    return {name: os.environ.get(name, value) for name, value in settings.items()}
 
 
 def _network_files(source: str | None) -> list[Path]:

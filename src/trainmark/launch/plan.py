@@ -6,9 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from trainmark.launch import slurm
+from trainmark.launch.gpus import LOCKED, idlest, too_old
 from trainmark.launch.hardware import Hardware, counted, lack, probe
 from trainmark.launch.images_auto import Choice, choose_runtime
-from trainmark.launch.software import cpu_only_build, missing_framework
+from trainmark.launch.software import (
+    cpu_only_build,
+    host_build,
+    missing_framework,
+    missing_tpu_library,
+)
 from trainmark.launch.stored import Header, read_headers, standing, why_again
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import UNFINISHED
@@ -100,9 +106,9 @@ def make_plan(config: Config, *, cluster: bool = False) -> Plan:
     to_run = [cell for plan in plans for cell in plan.cells if cell.action == "run"]
     elsewhere = cluster or slurm.outside_allocation()
     choice = choose_runtime(config, needs_of(to_run), cluster=elsewhere) if to_run else None
-    if choice and choice.runtime == "host":
+    if choice:
         plans = [
-            replace(plan, cells=[_on_the_host(cell, cluster) for cell in plan.cells])
+            replace(plan, cells=[_under(choice.runtime, cell, hardware) for cell in plan.cells])
             for plan in plans
         ]
     return Plan(plans, hardware, choice)
@@ -147,14 +153,24 @@ def _outcomes(records: list[Header]) -> str:
     return f"{stored} Kept as {odd.status}: {odd.reason}" if odd else stored
 
 
-def _on_the_host(cell: CellPlan, cluster: bool) -> CellPlan:
-    if cell.action != "run":
+def _under(runtime: str, cell: CellPlan, here: Hardware | None) -> CellPlan:
+    if cell.action != "run" or not (missing := _software_lack(runtime == "host", cell, here)):
         return cell
-    framework, kind = cell.spec.cell.framework, cell.spec.shape.kind
-    missing = missing_framework(framework, kind)
-    # On a cluster, a job that finds no usable GPU fails and says so; a skip is easily overlooked.
-    if kind == "gpu" and not cluster:
-        missing = missing or cpu_only_build(framework)
-    return (
-        replace(cell, action="skip", reason=missing, repeats=(), lack=missing) if missing else cell
-    )
+    return replace(cell, action="skip", reason=missing, repeats=(), lack=missing)
+
+
+def _software_lack(on_host: bool, cell: CellPlan, here: Hardware | None) -> str | None:
+    framework, shape = cell.spec.cell.framework, cell.spec.shape
+    if on_host and (missing := missing_framework(framework, shape.kind)):
+        return missing
+    # On a cluster, a job that cannot use its device fails and says so; a skip is easily overlooked.
+    if here is None or shape.kind == "cpu":
+        return None
+    if shape.kind == "tpu":
+        return missing_tpu_library(framework) if on_host else None
+    if on_host and (missing := cpu_only_build(framework)):
+        return missing
+    # What a ready image holds is not known, so it is never refused.
+    build = host_build(framework) if on_host else None if cell.device.image else LOCKED[framework]
+    gpus = idlest(here.driver.gpus, shape.replicas or 1, shape.gpu_model)
+    return too_old(None, gpus, framework, build) if build else None

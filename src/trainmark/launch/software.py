@@ -1,5 +1,6 @@
 """What the host's Python has installed, told without importing any of it."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
+from trainmark.launch.gpus import TURING, Build
 from trainmark.paths import ASSETS
 from trainmark.study.cell import Framework, Kind
 
@@ -40,6 +42,13 @@ def missing_framework(framework: Framework, kind: Kind) -> str | None:
     return None
 
 
+def missing_tpu_library(framework: Framework) -> str | None:
+    """JAX looks in these two places alone, whereas TensorFlow has builds that hold their own."""
+    if framework != "jax" or host_libtpu() or "TPU_LIBRARY_PATH" in os.environ:
+        return None
+    return f"jax has no TPU library. Install it with: {_command(framework, 'tpu')}"
+
+
 @cache
 def cpu_only_build(framework: Framework) -> str | None:
     if framework == "tensorflow" and _version("tensorflow-cpu") and not _version("tensorflow"):
@@ -49,11 +58,42 @@ def cpu_only_build(framework: Framework) -> str | None:
     return None
 
 
+@cache
+def host_build(framework: Framework) -> Build | None:
+    """The installed CUDA build, if its packages show that it leaves out the cards before Turing."""
+    if framework == "torch" and _version("torch"):
+        on_cuda_13 = any("nvidia-cudnn-cu13" in need for need in metadata.requires("torch") or [])
+    else:
+        on_cuda_13 = bool(_version(f"{framework}-cuda13-plugin"))
+        on_cuda_13 &= not _version(f"{framework}-cuda12-plugin")
+    if on_cuda_13:
+        older = "a PyTorch built for CUDA 12.6" if framework == "torch" else "jax[cuda12]"
+        return Build(f"this {framework}, built for CUDA 13", 13, TURING, f"Install {older}.")
+    # A site's own cuDNN, loaded as a module, can take the place of the package.
+    folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    replaced = any(any(Path(folder).glob("libcudnn.so.*")) for folder in folders)
+    cudnn = _version("nvidia-cudnn-cu12")
+    if replaced or not cudnn or tuple(map(int, cudnn.split(".")[:2])) < (9, 11):
+        return None
+    remedy = "Install an older one with: pip install 'nvidia-cudnn-cu12<9.11'"
+    if framework == "torch":  # which pins its cuDNN
+        remedy = "Install a PyTorch built for CUDA 12.6."
+    return Build(f"the installed cuDNN {cudnn}", 12, TURING, remedy)
+
+
+def host_libtpu() -> Path | None:
+    package = find_spec("libtpu")
+    return Path(package.origin).with_name("libtpu.so") if package and package.origin else None
+
+
 def _made_by_make() -> bool:
     return Path(sys.prefix).resolve() == (ASSETS / ".venv").resolve()
 
 
 def _command(framework: Framework, kind: Kind) -> str:
+    if (framework, kind) == ("jax", "tpu"):  # no extra holds libtpu
+        locked = "make setup EXTRAS=jax && .venv/bin/" if _made_by_make() else ""
+        return f"{locked}pip install 'jax[tpu]'"
     if _made_by_make():  # which installs the locked versions
         if framework == "tensorflow":
             return f"make setup CUDA={int(kind == 'gpu')}"
