@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import stat
 import subprocess
 from pathlib import Path
@@ -23,7 +22,7 @@ STALE = {"hostPath": "/lib/libcuda.so.1.2.3", "containerPath": "/lib/x", "option
 OPEN_RDMA = """
 import resource, sys
 open(sys.argv[1], "r+b").close()
-print(resource.getrlimit(resource.RLIMIT_MEMLOCK)[1])
+print(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0])
 """
 
 
@@ -73,7 +72,8 @@ def test_a_gpu_task_can_open_the_rdma_devices(engine, base, describe_gpu, tmp_pa
         runtime = runtime_named(engine)
         try:
             command = runtime.command(task, Image(engine, base, "sha256:0"))
-            limit = subprocess.check_output(command.argv, env=command.environment)
+            limited = ["prlimit", "--memlock=61440", *command.argv]
+            limit = subprocess.check_output(limited, env=command.environment)
         finally:
             runtime.clean_up(task)
-    assert int(limit) == resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    assert int(limit) == 61440

@@ -83,8 +83,9 @@ def test_only_a_gpu_task_gets_the_rdma_devices_and_nccls_files(argv, engine, tmp
     rdma, topology = container.RDMA, tmp_path / "topology.xml"
     wanted = {f"--mount=type=bind,source={rdma},destination={rdma}"}
     if engine in ("podman", "docker"):
-        _, limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-        wanted = {f"--device={rdma}", f"--ulimit=memlock={limit}"}
+        wanted = {f"--device={rdma}"}
+    if engine == "docker":
+        wanted.add(f"--ulimit=memlock={resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]}")
     rdma.mkdir()
     assert not wanted & set(argv(engine, kind="gpu"))  # an engine refuses a folder of no devices
     (rdma / "uverbs0").touch()

@@ -76,10 +76,11 @@ class Oci:
         if gpus == "":
             # An image built on NVIDIA's own asks for all GPUs through this variable.
             return ["--env=NVIDIA_VISIBLE_DEVICES=void"]
-        options = self.gpu_options(gpus)
-        if devices := rdma_devices(task):
-            options += [*(f"--device={path}" for path in devices), *_callers_limits()]
-        return options
+        rdma = [f"--device={path}" for path in rdma_devices(task)]
+        # RDMA pins its buffers. Podman's containers inherit our limit, and Docker's the daemon's.
+        if rdma and self.name == "docker":
+            rdma.append(f"--ulimit=memlock={resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]}")
+        return [*self.gpu_options(gpus), *rdma]
 
     def gpu_options(self, gpus: str | None) -> list[str]:
         """`gpus` reads like CUDA_VISIBLE_DEVICES, and None is all of them."""
@@ -106,14 +107,6 @@ class Oci:
 def is_rootless(info: str) -> bool:
     """From `docker info`, which may be Podman's answer under Docker's name."""
     return bool(re.search(r"^\s*rootless(: true)?$", info, re.MULTILINE))
-
-
-def _callers_limits() -> list[str]:
-    """RDMA pins its buffers. Setting one limit makes Podman forget the site's other two."""
-    return [
-        f"--ulimit={name}={resource.getrlimit(getattr(resource, f'RLIMIT_{name.upper()}'))[1]}"
-        for name in ("memlock", "nofile", "nproc")
-    ]
 
 
 def _pinning() -> list[str]:
