@@ -46,9 +46,10 @@ studies:
     seed: 0
 
   check:
-    description: A few steps on every profile, to prove image, driver, devices and mounts.
+    description: A few steps on every profile, to prove image, driver, cuDNN, all-reduce and mounts.
     dataset: fashion-mnist-sample
-    grid: {network: mlp, device: all, batch: 960} # 960 divides by most replica counts
+    # Not gru: it masks the images' black rows, which cuDNN refuses. Most replica counts divide 192.
+    grid: {network: [mnist-cnn, lstm-small], device: all, batch: 192}
     steps: 6
     repeats: 1
 

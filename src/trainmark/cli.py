@@ -71,6 +71,24 @@ def run(context: typer.Context) -> None:
     os.execv(command[0], command)
 
 
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def check(
+    context: typer.Context,
+    device: Annotated[list[str] | None, typer.Option(help="Only this profile.")] = None,
+    framework: Annotated[
+        list[str] | None, typer.Option(help="In place of TensorFlow, and of JAX on a TPU.")
+    ] = None,
+) -> None:
+    """Try a convolution, a recurrent layer and the all-reduce on each profile.
+
+    Other arguments go to Snakemake. Exit 1 if a run on hardware that is here is not ok.
+    """
+    from trainmark.launch.check import run_check
+
+    with plain_errors():
+        raise typer.Exit(run_check(context.args, device or [], framework or []))
+
+
 @app.command()
 def report(study: Annotated[Path, typer.Argument(metavar="RESULTS/STUDY")]) -> None:
     """Rebuild a study's tables, figures and report from its records."""

@@ -61,7 +61,7 @@ def test_a_cell_that_must_compile_is_compared_with_the_uncompiled_baseline():
     ("name", "count"),
     [
         ("quick", 12),
-        ("check", 5),
+        ("check", 10),
         ("gpu-vs-tpu", 26),
         ("gru-strategy", 16),
         ("lstm-kernels", 18),
