@@ -1,29 +1,96 @@
+"""benchmarks/gpu_check.py, mostly in an environment that has JAX and NumPy and not even pip."""
+
 import csv
+import json
 import os
+import runpy
 import subprocess
 import sys
+import sysconfig
 import tarfile
+import venv
+from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 
 from trainmark.paths import ASSETS
+from trainmark.records.record import Cost, Evidence, Timing
 
-ABSENT = ("snakemake", "pydantic", "msgspec", "pandas", "psutil", "pynvml", "yaml", "filelock")
+SCRIPT = ASSETS / "benchmarks/gpu_check.py"
+JAX_AND_ITS_NEEDS = ("jax", "numpy", "scipy", "ml_dtypes", "opt_einsum")
+
+
+@pytest.fixture(scope="module")
+def bare(tmp_path_factory):
+    """Runs the script offline, and gives its exit status, its output and its archive's folder."""
+    root = tmp_path_factory.mktemp("bare")
+    venv.create(root / "venv", symlinks=True)
+    (site,) = root.glob("venv/lib/*/site-packages")
+    for name in JAX_AND_ITS_NEEDS:
+        for part in Path(sysconfig.get_path("purelib")).glob(f"{name}*"):
+            (site / part.name).symlink_to(part)
+    subprocess.run([sys.executable, SCRIPT, "--save-wheels", root / "wheels"], check=True)
+    before = sorted(site.iterdir())
+
+    def run(folder, *arguments):
+        command = [root / "venv/bin/python", SCRIPT, "--cpu", "--wheels", root / "wheels"]
+        done = subprocess.run(
+            [*command, *arguments],
+            cwd=folder,
+            env={"PATH": os.environ["PATH"], "HOME": str(root)},
+            capture_output=True,
+            text=True,
+        )
+        assert sorted(site.iterdir()) == before
+        assert (folder / "gpu-check.tar.gz").exists(), done.stderr
+        with tarfile.open(folder / "gpu-check.tar.gz") as archive:
+            archive.extractall(folder, filter="data")
+        return done.returncode, done.stdout + done.stderr, folder / "gpu-check"
+
+    return run
 
 
 @pytest.mark.slow
-def test_the_check_runs_on_a_bare_machine_and_its_archive_can_be_reported(tmp_path):
-    for name in ABSENT:
-        (tmp_path / f"{name}.py").write_text(f"raise ImportError('no {name} here')")
-    script = [sys.executable, ASSETS / "benchmarks/gpu_check.py", "--cpu"]
-    bare = os.environ | {"PYTHONPATH": str(tmp_path)}
-    done = subprocess.run(script, cwd=tmp_path, env=bare, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-    with tarfile.open(tmp_path / "gpu-check.tar.gz") as archive:
-        archive.extractall(tmp_path / "home", filter="data")
-    study = tmp_path / "home/gpu-check"
+def test_the_check_runs_on_a_bare_machine_and_its_archive_can_be_reported(bare, tmp_path):
+    status, output, study = bare(tmp_path, "--paths", "oom", "streamed", "jit", "block-lstm")
+    assert status == 0, output
+    assert "block-lstm, jax: does not apply" in output
     subprocess.run([sys.executable, "-m", "trainmark", "report", study], check=True)
     with (study / "tables/summary.csv").open() as table:
-        assert sorted(row["status"] for row in csv.DictReader(table)) == [*["ok"] * 4, "oom"]
+        assert sorted(row["status"] for row in csv.DictReader(table)) == ["ok", "ok", "oom"]
     assert list(study.glob("figures/*.png"))
+
+
+@pytest.mark.slow
+def test_paths_that_were_not_reached_are_named_and_fail_the_check(bare, tmp_path):
+    status, output, study = bare(tmp_path, "--seconds", "1")
+    assert status == 1
+    assert "fit, jax: not reached" in output
+    assert json.loads((study / "paths.json").read_text())["fit, jax"] == "not reached"
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({}, None),
+        ({"to_host_bytes": None}, "evidence: to_host_bytes is unknown"),
+        ({"transport": "none"}, "replicas: no all-reduce was seen"),
+        ({"replica_batches": [256, 256]}, "replicas: they got [256, 256] rows of 256"),
+        ({"feed": "streamed"}, "feed: it was streamed"),
+    ],
+)
+def test_an_ok_record_from_gpus_passes_only_with_all_its_evidence(change, problem):
+    paths = runpy.run_path(SCRIPT.with_name("gpu_check_paths.py"))
+    trial = paths["PATHS"]["replicas"]
+    seen = Evidence(["GPU:0", "GPU:1"], compiled=True, compute_type="float32", rnn_kernel="none")
+    traffic = {"to_device_bytes": 0, "to_host_bytes": 8, "transport": "nccl"}
+    record = {
+        "status": "ok",
+        "evidence": asdict(seen) | traffic | {"replica_batches": [128, 128]} | change,
+        "cost": asdict(Cost(1000, 10**6, 1e13, device_memory_mb=100, energy_j=400)),
+        "timing": asdict(Timing(window_steps=[100], window_s=[1.0])),
+        "fingerprint": {"loss": 2.3},
+    }
+    spec = paths["spec_of"](trial, "jax", "gpu", 2)
+    assert list(paths["problems"](trial, spec, record)) == ([problem] if problem else [])

@@ -1,0 +1,127 @@
+"""The paths that gpu_check.py tries, and what their records must show. A new path is a new row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from statistics import median
+from typing import Any
+
+from trainmark.study.cell import Cell, Framework, Kind, always_compiles
+from trainmark.study.spec import DataSpec, NetworkSpec, Optimizer, RunSpec, Shape, Training
+
+TOO_LARGE = "too-large"
+TOO_LARGE_SOURCE = """
+import keras
+def build(shape, classes, times):
+    wide = [keras.layers.UpSampling2D(times), keras.layers.Conv2D(8, 3)]
+    end = [keras.layers.GlobalMaxPooling2D(), keras.layers.Dense(classes)]
+    return keras.Sequential([keras.Input(shape), *wide, *end])
+"""
+# A sample's shape, by the type of the input: images, sequences and tokens.
+SHAPES: dict[Kind, dict[str, tuple[int, ...]]] = {
+    "gpu": {"uint8": (32, 32, 3), "float32": (50, 128), "int32": (64,)},
+    "cpu": {"uint8": (8, 8, 3), "float32": (8, 16), "int32": (8,)},
+}
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    network: str
+    inputs: str = "uint8"
+    axes: dict[str, Any] = field(default_factory=dict)  # of the cell
+    args: dict[str, Any] = field(default_factory=dict)  # of the network
+    several: bool = False  # on every GPU
+    streamed: bool = False
+    status: str = "ok"
+
+
+# The most telling first, in case time runs out.
+PATHS = {
+    "convolution": Trial("cnn10"),
+    "oom": Trial(TOO_LARGE, status="oom"),
+    "cudnn-lstm": Trial("lstm-small", "float32", {"rnn_kernel": "cudnn"}),
+    "replicas": Trial("mnist-cnn", several=True),
+    "bfloat16": Trial("cnn10", axes={"precision": "mixed_bfloat16"}),
+    "float16": Trial("mnist-cnn", axes={"precision": "mixed_float16"}),
+    "tf32": Trial("mnist-cnn", axes={"precision": "tf32"}),
+    "tokens": Trial("transformer", "int32", args={"depth": 1}),
+    "streamed": Trial("mlp", streamed=True),
+    "fit": Trial("mnist-cnn", axes={"loop": "fit"}),
+    "masked-gru": Trial("gru", "float32"),
+    "generic-lstm": Trial("lstm-small", "float32", {"rnn_kernel": "generic"}),
+    "block-lstm": Trial("lstm-small", "float32", {"rnn_kernel": "block"}),
+    "jit": Trial("mnist-cnn", axes={"jit": True}),
+    "replicas-jit": Trial("mnist-cnn", axes={"jit": True}, several=True),
+    "mirrored": Trial("gru", "float32", {"strategy": "mirrored"}),
+}
+
+
+def spec_of(trial: Trial, framework: Framework, kind: Kind, devices: int) -> RunSpec:
+    on_gpu, replicas = kind == "gpu", devices if trial.several else 1
+    batch, samples = (128 * replicas, 8192) if on_gpu else (8 * replicas, 512)
+    sample = SHAPES[kind][trial.inputs]
+    data = DataSpec(f"random-{trial.inputs}", f"{kind}-{trial.inputs}", sample, 10, samples, 64)
+    # The LSTM stack has no head, so it has nothing to learn.
+    headless = trial.network.startswith("lstm")
+    optimizer = Optimizer("none", 0.0) if headless else Optimizer("sgd", 0.01, 0.9)
+    network = NetworkSpec(builtin=trial.network, args=trial.args) if trial.args else NetworkSpec()
+    if trial.network == TOO_LARGE:
+        # A terabyte: on a GPU for the batch, and on a CPU for the two samples that build the
+        # network, since a host would grant a smaller request and then swap.
+        batch = samples
+        network = NetworkSpec(function="build", args={"times": 64 if on_gpu else 2**15})
+    device = f"{kind}-x{replicas}" if trial.several else kind
+    cell = Cell(trial.network, device, batch, framework, **trial.axes)
+    cell = replace(cell, jit=cell.jit or always_compiles(framework, kind))
+    training = Training(optimizer, seconds=1.5 if on_gpu else 0.3)
+    return RunSpec(cell, Shape(kind, replicas), data, training, network, rehearsal=not on_gpu)
+
+
+def problems(trial: Trial, spec: RunSpec, record: Record) -> Iterator[str]:
+    # Only the worker finds that a card lacks a type, as a V100 lacks bfloat16.
+    lacks = record["status"] == "unsupported" and "compute capability" in record["reason"]
+    if record["status"] != trial.status and not lacks:
+        yield f"expected {trial.status}"
+    if record["status"] == "ok":
+        yield from _evidence_problems(trial, spec, record["evidence"])
+        yield from _cost_problems(spec, record["cost"], record["timing"])
+        if not record["fingerprint"]:
+            yield "evidence: there is no fingerprint"
+
+
+def _is_opaque(spec: RunSpec) -> bool:
+    """JAX tells a step's types and device memory only from its program, which `fit` hides."""
+    return (spec.cell.framework, spec.cell.loop) == ("jax", "fit")
+
+
+def _evidence_problems(trial: Trial, spec: RunSpec, evidence: Record) -> Iterator[str]:
+    facts = ["devices", "compiled", "rnn_kernel", *([] if _is_opaque(spec) else ["compute_type"])]
+    if spec.shape.kind == "gpu":
+        facts += ["to_device_bytes", "to_host_bytes", "transport"]
+        facts += ["replica_batches"] if spec.cell.loop == "tuned" else []
+    yield from (f"evidence: {fact} is unknown" for fact in facts if evidence.get(fact) is None)
+    replicas = spec.shape.replicas or 1
+    if evidence.get("replica_batches") not in (None, [spec.cell.batch // replicas] * replicas):
+        yield f"replicas: they got {evidence['replica_batches']} rows of {spec.cell.batch}"
+    if replicas > 1 and evidence.get("transport") == "none":
+        yield "replicas: no all-reduce was seen"
+    if spec.cell.loop == "tuned" and (evidence["feed"] == "streamed") != trial.streamed:
+        yield f"feed: it was {evidence['feed']}"
+    if trial.streamed and evidence.get("to_device_bytes") == 0:
+        yield "traffic: streamed batches were not seen to reach the device"
+
+
+def _cost_problems(spec: RunSpec, cost: Record, timing: Record) -> Iterator[str]:
+    step_s = median(s / n for s, n in zip(timing["window_s"], timing["window_steps"], strict=True))
+    # Without a sync, steps seem to take only as long as queueing them. Winograd's convolutions
+    # can beat the matmul rate, but by no more than their fourfold saving.
+    rate = 3 * (cost["forward_flops"] or 0) * spec.cell.batch / step_s
+    if not rate or rate > 4 * (cost["ceiling_flops_per_s"] or 0):
+        yield "sync: the steps were faster than the device, or one of the two rates is unknown"
+    memory_mb = cost["device_memory_mb" if spec.shape.kind == "gpu" else "host_memory_mb"]
+    if not _is_opaque(spec) and (memory_mb or 0) < 4 * cost["parameters"] / 2**20:
+        yield "memory: the peak is unknown, or less than the weights"
+    if cost["energy_j"] is not None:
+        watts = cost["energy_j"] / sum(timing["window_s"]) / (spec.shape.replicas or 1)
+        if not 10 < watts < 1500:
+            yield f"energy: {watts:.0f} W is no GPU's"
