@@ -42,7 +42,8 @@ def run_check(arguments: Sequence[str], devices: list[str], frameworks: list[str
     workdir = Path(given.directory or ".").absolute()
     workdir.mkdir(parents=True, exist_ok=True)
     with chdir(workdir):
-        config = load_config(files, overrides)
+        # A change to the study can be checked only on top of it, which the workflow does.
+        config = load_config(files, {key: overrides[key] for key in overrides.keys() - {"studies"}})
         study = _study(config, devices, frameworks)
         write_atomically(_LAYER, json.dumps(_FIXED | {"studies": {STUDY: study}}))
     folder = StudyFolder(workdir / Path(config.results).expanduser() / STUDY)
@@ -51,7 +52,7 @@ def run_check(arguments: Sequence[str], devices: list[str], frameworks: list[str
         snakemake.main([*argv, "--configfile", *map(str, [*files, workdir / _LAYER])])
     except SystemExit as ending:
         if ending.code or given.dryrun:
-            return int(bool(ending.code))
+            raise  # its code may be the message
     return _verdict(list(_outcomes(folder, config, earlier)))
 
 
