@@ -38,6 +38,7 @@ from benchmarks.gpu_check_paths import (  # noqa: E402
     Trial,
     problems,
     spec_of,
+    why_not,
 )
 from trainmark.files import write_atomically  # noqa: E402
 from trainmark.launch.gpus import find_gpus, idlest, too_old  # noqa: E402
@@ -46,7 +47,6 @@ from trainmark.paths import RunFolder, StudyFolder  # noqa: E402
 from trainmark.study.cell import Framework  # noqa: E402
 from trainmark.study.job import Job  # noqa: E402
 from trainmark.study.spec import DataSpec, RunSpec  # noqa: E402
-from trainmark.study.support import unsupported_reason  # noqa: E402
 
 BUDGET_S = 525
 LONGEST_RUN = 0.3  # of all the time, so that a run that hangs leaves some for the others
@@ -130,8 +130,7 @@ def chosen_runs(options: argparse.Namespace, devices: int) -> dict[str, tuple[Tr
         for framework in dict.fromkeys(options.framework):
             trial = PATHS[name]
             spec = spec_of(trial, framework, "cpu" if options.cpu else "gpu", devices)
-            reason = "It needs several GPUs." if trial.several and devices < 2 else None
-            if reason := reason or unsupported_reason(spec):
+            if reason := why_not(trial, spec):
                 print(f"{name}, {framework}: does not apply. {reason}", flush=True)
             elif (trial.streamed, spec) not in ((t.streamed, s) for t, s in runs.values()):
                 runs[f"{name}, {framework}"] = (trial, spec)

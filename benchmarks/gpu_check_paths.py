@@ -7,6 +7,7 @@ from typing import Any
 
 from trainmark.study.cell import Cell, Framework, Kind, always_compiles
 from trainmark.study.spec import DataSpec, NetworkSpec, Optimizer, RunSpec, Shape, Training
+from trainmark.study.support import unsupported_reason
 
 TOO_LARGE = "too-large"
 TOO_LARGE_SOURCE = """
@@ -75,6 +76,15 @@ def spec_of(trial: Trial, framework: Framework, kind: Kind, devices: int) -> Run
     cell = replace(cell, jit=cell.jit or always_compiles(framework, kind))
     training = Training(optimizer, seconds=1.5 if on_gpu else 0.3)
     return RunSpec(cell, Shape(kind, replicas), data, training, network, rehearsal=not on_gpu)
+
+
+def why_not(trial: Trial, spec: RunSpec) -> str | None:
+    cell = spec.cell
+    if trial.several and spec.shape.replicas == 1:
+        return "It needs several GPUs."
+    if (cell.framework, cell.precision, spec.shape.kind) == ("torch", "mixed_float16", "cpu"):
+        return "Under PyTorch on a CPU, Keras multiplies float16 matrices in float32."
+    return unsupported_reason(spec)
 
 
 def problems(trial: Trial, spec: RunSpec, record: Record) -> Iterator[str]:
