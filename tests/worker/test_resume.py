@@ -23,7 +23,7 @@ import time
 from trainmark.worker import loop, sensors
 loop.SHORTEST_WINDOW_S = loop.LONGEST_WINDOW_S = 1e-9
 read = sensors.Sensors.read
-sensors.Sensors.read = lambda self: (time.sleep(0.05), read(self))
+sensors.Sensors.read = lambda *given: (time.sleep(0.05), read(*given))
 """
 
 

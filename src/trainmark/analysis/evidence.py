@@ -8,6 +8,12 @@ from trainmark.records.record import Evidence
 
 UNKNOWN = "unknown"
 
+
+def _on_a_bus(name: str) -> Callable[[Evidence], object]:
+    """A CPU has no bus to cross."""
+    return lambda seen: "" if (seen.devices or [""])[-1].startswith("CPU") else getattr(seen, name)
+
+
 # By column: a heading, and what to read.
 EVIDENCE: dict[str, tuple[str, Callable[[Evidence], object]]] = {
     "ran_devices": ("Devices", lambda seen: " ".join(seen.devices) if seen.devices else None),
@@ -23,6 +29,13 @@ EVIDENCE: dict[str, tuple[str, Callable[[Evidence], object]]] = {
         "Replicas' weights agree",
         lambda seen: "" if seen.replicas == 1 else seen.replicas_agree,
     ),
+    "ran_transport": ("All-reduce transport", lambda seen: seen.transport),
+    "ran_replica_batches": (
+        "Samples on each replica",
+        lambda seen: seen.replica_batches and " ".join(map(str, seen.replica_batches)),
+    ),
+    "ran_to_device_bytes": ("Bytes to the device a step", _on_a_bus("to_device_bytes")),
+    "ran_to_host_bytes": ("Bytes to the host a step", _on_a_bus("to_host_bytes")),
 }
 
 

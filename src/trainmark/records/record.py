@@ -78,6 +78,11 @@ class Evidence:
     replica_masks: str | None = None  # of dropout: "different", "same", or "none" to compare
     replicas_agree: bool | None = None  # on their weights at the end
     top_ops: dict[str, float] = field(default_factory=dict)  # share of all op time
+    transport: str | None = None  # of the all-reduce: nccl, "nccl IB", grpc, ici, local or "none"
+    replica_batches: list[int] | None = None  # the samples that each replica of a node got a step
+    to_device_bytes: int | None = None  # a step, from the host to all accelerators of a node
+    to_host_bytes: int | None = None
+    data_copied_by: str | None = None  # the op that moved resident data over the bus, or "none"
 
 
 @dataclass(frozen=True)

@@ -1,36 +1,74 @@
 """Evidence of what executed, and the checks of it against what was asked for."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from trainmark.records.record import Evidence
 from trainmark.study.spec import RunSpec
+from trainmark.worker.observe import nccl
 from trainmark.worker.profile import Profile
 
 _TF32_KERNELS = ("tf32", "s1688gemm")
 _RNN_KERNELS = {
-    "cudnn": ("cudnnrnn", "cudnn_rnn", "rnn_blockpersist", "elemwisernn"),
+    "cudnn": (
+        "cudnnrnn",
+        "cudnn_rnn",
+        "miopen_rnn",
+        "rnn_blockpersist",
+        "elemwisernn",
+        "lstm_elementwise",
+    ),
     "block": ("blocklstm",),
     "onednn": ("mkldnn_rnn",),
 }
-_COLLECTIVES = ("collectivereduce", "allreduce", "all-reduce", "crossreplicasum")
+_COLLECTIVES = ("collectivereduce", "allreduce", "all-reduce", "all_reduce", "crossreplicasum")
 
 
 def with_profile(known: Evidence, profile: Profile, spec: RunSpec, recurrent: bool) -> Evidence:
     if not profile.events:
         return known
+    if spec.shape.kind != "cpu" and not profile.on_accelerator:
+        # Either nothing ran there, or the profiler may not watch it. Only placement tells which.
+        return replace(known, devices=sorted(set(profile.devices)) or None)
     # Without a collective op, TensorFlow sums gradients on one device: that is not observed.
     collective = profile.ran(*_COLLECTIVES) or ("none" if known.replicas == 1 else None)
     return replace(
         known,
         devices=sorted(set(profile.devices)) or None,
         collective=collective,
+        transport="none" if known.replicas == 1 else collective and _transport(profile, spec),
         compiled=profile.compiled,
         compute_type=_compute_type(profile, spec),
         rnn_kernel=_rnn_kernel(profile, recurrent),
         top_ops=profile.top_ops(),
     )
+
+
+def with_traffic(
+    known: Evidence, profile: Profile, steps: int, resident_sizes: Collection[int]
+) -> Evidence:
+    """`resident_sizes` are the bytes of each array that should stay on the device."""
+    if not profile.on_accelerator:
+        return known
+    copies = profile.transfers
+    whole = (c.op for c in copies if c.size in resident_sizes and "Collective" not in c.op)
+    return replace(
+        known,
+        to_device_bytes=sum(copy.size for copy in copies if copy.to_device) // steps,
+        to_host_bytes=sum(copy.size for copy in copies if not copy.to_device) // steps,
+        data_copied_by=next(whole, "none"),
+    )
+
+
+def _transport(profile: Profile, spec: RunSpec) -> str:
+    """Without NCCL's kernels, a collective copies within a process and uses gRPC between them."""
+    if any(event.name.startswith(("nccl", "void nccl")) for event in profile.events):
+        network = nccl.network(nccl.logged()) if spec.shape.nodes > 1 else None
+        return f"nccl {network}" if network else "nccl"
+    if spec.shape.kind == "tpu":
+        return "ici"
+    return "grpc" if spec.shape.nodes > 1 else "local"
 
 
 def _compute_type(profile: Profile, spec: RunSpec) -> str | None:
@@ -105,6 +143,22 @@ def _masks_differ(spec: RunSpec, evidence: Evidence) -> str | None:
     return None
 
 
+def _batch_is_shared(spec: RunSpec, evidence: Evidence) -> str | None:
+    share, seen = spec.cell.batch // (evidence.replicas or 1), evidence.replica_batches or []
+    if any(rows != share for rows in seen):
+        return f"Each replica should get {share} samples, but they got {', '.join(map(str, seen))}."
+    return None
+
+
+def _data_stays_put(spec: RunSpec, evidence: Evidence) -> str | None:
+    if evidence.feed == "device" and evidence.data_copied_by not in (None, "none"):
+        return (
+            "The dataset should stay on the device, but all of it was copied between host and "
+            f"device for {evidence.data_copied_by}."
+        )
+    return None
+
+
 _CHECKS: tuple[Callable[[RunSpec, Evidence], str | None], ...] = (
     _on_the_right_device,
     _on_every_replica,
@@ -113,4 +167,6 @@ _CHECKS: tuple[Callable[[RunSpec, Evidence], str | None], ...] = (
     _with_the_right_kernel,
     _replicas_agree,
     _masks_differ,
+    _batch_is_shared,
+    _data_stays_put,
 )

@@ -84,6 +84,15 @@ class Feed:
     def kind(self) -> str:
         return "streamed" if self.resident is None else self._engine.data_place
 
+    def resident_sizes(self, steps: int, batch: int) -> set[int]:
+        """In bytes, as stored and with rows padded to words.
+
+        An array no larger than the indices of so many steps could be mistaken for them.
+        """
+        arrays = (self.split.x, self.split.y) if self.resident is not None else ()
+        sizes = {len(a) * (a[0].nbytes + pad) for a in arrays for pad in (0, -a[0].nbytes % 4)}
+        return {size for size in sizes if size > 8 * steps * batch}
+
     def pieces(self, windows: list[np.ndarray]) -> Generator[Piece, None, None]:
         """The windows' steps in order. No piece reaches across the end of a window."""
         if self.resident is not None:

@@ -65,6 +65,7 @@ class Loop:
                 order = order[: self._last_step - progress.step]
             if len(order) and not self._finished():
                 feed.waited_s = 0.0
+                self.engine.reset_peak_memory()  # compiling tries kernels in scratch space
                 with self.sensors.metering_energy():
                     stepper.run(feed, in_windows(order, self._window_steps), self._after_window)
                 progress.waited_s += feed.waited_s
@@ -87,7 +88,7 @@ class Loop:
         losses, metrics = scores.T.tolist()
         progress.add_window(losses, metrics, seconds)
         self.diverged = not np.isfinite(losses).all()
-        self.sensors.read()
+        self.sensors.read(self.engine.peak_memory_mb())
         self.folder.heartbeat.touch()
         self._out_of_time, terminated, checkpoint_due = self._agreed(
             self._time_is_up(),

@@ -18,6 +18,7 @@ from trainmark.study.support import unsupported_reason
 from trainmark.worker import process, sensors
 from trainmark.worker.cluster import rank
 from trainmark.worker.machine import describe_machine
+from trainmark.worker.observe import nccl
 from trainmark.worker.outcomes import Interrupted, Unsupported, verdict_on
 
 
@@ -47,6 +48,8 @@ def run(job: Job) -> Record:
     try:
         if reason := unsupported_reason(spec):
             raise Unsupported(reason)
+        if spec.shape.kind == "gpu" and spec.shape.nodes > 1:
+            nccl.log_into(Path(job.run_dir, f"nccl-{rank()}.log"))
         process.start_framework(spec.cell, spec.shape, threads, _is_chain(spec))
         from trainmark.worker.engines import start_engine
         from trainmark.worker.measure import measure
@@ -58,6 +61,7 @@ def run(job: Job) -> Record:
         raise
     except Exception as error:
         traceback.print_exc()
+        print(*(line for line in nccl.logged().splitlines() if "NCCL WARN" in line), sep="\n")
         status, reason = verdict_on(error, job)
         return replace(
             record,

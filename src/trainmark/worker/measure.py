@@ -20,7 +20,7 @@ from trainmark.worker import checkpoint
 from trainmark.worker.audit import take_fingerprint
 from trainmark.worker.cluster import rank
 from trainmark.worker.engines.base import Engine
-from trainmark.worker.evidence import contradiction, with_profile
+from trainmark.worker.evidence import contradiction, with_profile, with_traffic
 from trainmark.worker.feed import Feed, Split
 from trainmark.worker.loop import Loop, sample_order
 from trainmark.worker.models import every_layer
@@ -68,7 +68,7 @@ def measure(job: Job, engine: Engine, record: Record) -> Record:
             parameters=int(task.model.count_params()),
             forward_flops=task.forward_flops,
             host_memory_mb=peak_host_memory_mb(),
-            device_memory_mb=engine.peak_memory_mb(),
+            device_memory_mb=loop.sensors.device_memory_mb(),
             energy_j=loop.sensors.energy_j(),
         ),
     )
@@ -153,6 +153,7 @@ def _examine(
         ),
         replicas_agree=observed("The replicas' weights", lambda: engine.replicas_agree(task)),
         replica_masks=observed("The dropout masks", lambda: engine.replica_masks(task)),
+        replica_batches=engine.replica_batches,
     )
     step_s = engine.largest_on_any_node([progress.training_s / progress.step])[0]
     steps = PROFILED_STEPS if job.trace else min(PROFILED_STEPS, math.ceil(PROFILED_S / step_s))
@@ -161,6 +162,12 @@ def _examine(
     if profile:
         recurrent = any(isinstance(layer, keras.layers.RNN) for layer in every_layer(task.model))
         evidence = with_profile(evidence, profile, spec, recurrent)
+        evidence = with_traffic(evidence, profile, steps, feed.resident_sizes(*batches.shape))
+        if spec.shape.kind != "cpu" and not profile.on_accelerator:
+            warnings.append(
+                f"The profiler saw nothing on the {spec.shape.kind.upper()}, so what ran is "
+                "unknown. The log may say why; on a GPU it needs CUPTI, and no other profiler."
+            )
         if job.trace and rank() == 0:
             observed("The trace", lambda: write_trace(profile, folder.trace))
     fingerprint = observed(
@@ -171,6 +178,11 @@ def _examine(
         warnings.append(
             "Keras's fit gave every replica the same dropout masks, which regularizes less than "
             "on one device. Use `loop: tuned` to compare accuracy."
+        )
+    if spec.shape.kind == "gpu" and evidence.transport in ("grpc", "nccl Socket"):
+        warnings.append(
+            f"Gradients crossed nodes over TCP ({evidence.transport}). If the cluster has "
+            "InfiniBand, see docs/containers.md."
         )
     reason = contradiction(spec, evidence)
     return replace(

@@ -13,7 +13,7 @@ import keras
 from trainmark.errors import UserError, suggestion
 from trainmark.networks.catalog import BUILTIN
 from trainmark.study.spec import RunSpec
-from trainmark.worker.outcomes import Unsupported
+from trainmark.worker.rnn_kernels import set_kernel
 
 
 @dataclass(frozen=True)
@@ -96,21 +96,5 @@ def _as_keras_model(built: Any, function: str) -> keras.Model:
 
 
 def choose_rnn_kernel(model: keras.Model, spec: RunSpec) -> None:
-    cell = spec.cell
-    recurrent = [
-        layer
-        for layer in every_layer(model)
-        if isinstance(layer, keras.layers.LSTM | keras.layers.GRU)
-    ]
-    if cell.rnn_kernel != "auto" and not recurrent:
-        raise Unsupported(f"{cell.network} has no LSTM or GRU for the {cell.rnn_kernel} kernel.")
-    compiled_by_us = cell.jit and cell.loop == "tuned" and cell.framework == "tensorflow"
-    for layer in recurrent:
-        if cell.rnn_kernel == "block":
-            from trainmark.worker.engines.block_lstm import use_block_kernel
-
-            use_block_kernel(layer)
-        elif cell.rnn_kernel == "cudnn":
-            layer.use_cudnn = True  # which raises, where "auto" would fall back in silence
-        elif cell.rnn_kernel == "generic" or compiled_by_us:  # XLA cannot compile cuDNN's op
-            layer.use_cudnn = False
+    kinds = keras.layers.LSTM | keras.layers.GRU
+    set_kernel([layer for layer in every_layer(model) if isinstance(layer, kinds)], spec)

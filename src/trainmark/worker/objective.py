@@ -1,6 +1,7 @@
 """The loss and the metric: functions of (targets, outputs) that give one value a sample."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -83,16 +84,21 @@ def _named(name: str, role: str, network: Network, logits: bool) -> PerSample:
 
 
 def _binary_crossentropy(targets: Any, outputs: Any, from_logits: bool) -> Any:
-    return keras.losses.binary_crossentropy(ops.reshape(targets, (-1, 1)), outputs, from_logits)
+    labels = ops.reshape(ops.cast(targets, "float32"), (-1, 1))
+    return keras.losses.binary_crossentropy(labels, outputs, from_logits)
 
 
 def _binary_accuracy(targets: Any, outputs: Any, threshold: float) -> Any:
-    return _hits(targets, ops.cast(outputs[:, 0] > threshold, "int32"))
+    return _hits(targets, outputs[:, 0] > threshold)
 
 
 def _accuracy(targets: Any, outputs: Any) -> Any:
-    return _hits(targets, ops.argmax(outputs, axis=-1))
+    # Keras's own argmax under TensorFlow compares int32, which a GPU leaves to the host.
+    library = sys.modules["tensorflow"] if keras.backend.backend() == "tensorflow" else ops
+    return _hits(targets, library.argmax(outputs, axis=-1))
 
 
 def _hits(targets: Any, predicted: Any) -> Any:
-    return ops.cast(ops.equal(ops.reshape(targets, (-1,)), predicted), "float32")
+    """As floats, since TensorFlow handles int32 on the host, and each step would wait for it."""
+    labels = ops.reshape(ops.cast(targets, "float32"), (-1,))
+    return ops.cast(ops.equal(labels, ops.cast(predicted, "float32")), "float32")

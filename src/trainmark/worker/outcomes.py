@@ -1,5 +1,6 @@
 """The ways in which a run ends early, and the status and reason that each gets."""
 
+import re
 import traceback
 from pathlib import Path
 
@@ -7,10 +8,32 @@ from trainmark.errors import UserError
 from trainmark.records.record import Status
 from trainmark.study.job import Job
 
-_OUT_OF_MEMORY_TYPES = ("ResourceExhaustedError", "OutOfMemoryError")
-_OUT_OF_MEMORY_TEXTS = ("RESOURCE_EXHAUSTED", "can't allocate memory")
-_HOST_ALLOCATORS = ("by allocator cpu", "by allocator mklcpu", "DefaultCPUAllocator")
-_NO_KERNEL_TEXTS = ("No OpKernel was registered", "Could not find device for node")
+# As the frameworks, the CUDA and HIP runtimes, cuBLAS, cuDNN and NCCL each word it.
+_OUT_OF_MEMORY = re.compile(
+    r"ResourceExhaustedError|RESOURCE_EXHAUSTED|OutOfMemory|(?i:out[ _]of[ _]memory)"
+    r"|_ALLOC(ATION)?_FAILED|cudaErrorMemoryAllocation|Failed to CUDA (host |c|m)alloc"
+    r"|Dst tensor is not initialized|can't allocate memory|bad_alloc"
+)
+# TensorFlow calls these an exhausted resource too.
+_NOT_MEMORY = re.compile(r"No space left on device|Disk quota exceeded|Too many open files")
+_ON_HOST = re.compile(
+    r"by allocator (cpu|mklcpu|gpu_host)|DefaultCPUAllocator|HOST_ALLOC|host alloc|bad_alloc"
+)
+_NO_KERNEL = re.compile(r"No OpKernel was registered|Could not find device for node")
+_NO_CUDNN = {
+    "use_cudnn=True was specified": "cuDNN cannot run this recurrent layer's settings or its mask.",
+    "right-padded sequences, while using cuDNN": (
+        "cuDNN takes only masks that pad on the right, and this data has others. "
+        "Set rnn_kernel: generic."
+    ),
+}
+# What TensorFlow and Keras put before the cause: headings, and the stack that made the op.
+_PREAMBLE = re.compile(
+    r"Graph execution error:|Exception encountered when calling|in user code:|Detected at node"
+    r"|<stack traces unavailable>|\d+ root error\(s\) found|Could not automatically infer"
+    r"|backend='\w+' raised:|\s+File |$"
+)
+_DECORATION = re.compile(r"\x1b\[\d+m|\{\{function_node [^}]*\}\} ?")
 
 
 class Unsupported(Exception):
@@ -22,20 +45,32 @@ class Interrupted(Exception):
 
 
 def verdict_on(error: Exception, job: Job) -> tuple[Status, str]:
-    name, text = type(error).__name__, str(error)
     if isinstance(error, Unsupported):
-        return "unsupported", text
+        return "unsupported", str(error)
     if isinstance(error, UserError):
-        return "failed", text
-    summary = f"{name}: {next(iter(text.strip().splitlines()), '')[:300]}"
+        return "failed", str(error)
+    name, text = type(error).__name__, _with_causes(error)
+    summary = f"{name}: {cause_in(str(error))}"
     if isinstance(error, MemoryError):
         return "oom", f"Out of host memory ({summary})."
-    if name in _OUT_OF_MEMORY_TYPES or any(sign in text for sign in _OUT_OF_MEMORY_TEXTS):
-        on_host = job.spec.shape.kind == "cpu" or any(sign in text for sign in _HOST_ALLOCATORS)
+    if _OUT_OF_MEMORY.search(text) and not _NOT_MEMORY.search(text):
+        on_host = job.spec.shape.kind == "cpu" or _ON_HOST.search(text)
         return "oom", f"Out of {'host' if on_host else 'device'} memory ({name})."
-    if job.spec.cell.precision != "float32" and any(sign in text for sign in _NO_KERNEL_TEXTS):
+    if job.spec.cell.precision != "float32" and _NO_KERNEL.search(text):
         return "unsupported", f"An op has no {job.spec.cell.precision} kernel here ({summary})."
+    if reason := next((reason for sign, reason in _NO_CUDNN.items() if sign in text), None):
+        return "unsupported", reason
     return "failed", f"{_place_in_users_code(error, job.source)}{summary}"
+
+
+def _with_causes(error: BaseException | None) -> str:
+    return f"{type(error).__name__}: {error}\n{_with_causes(error.__cause__)}" if error else ""
+
+
+def cause_in(message: str) -> str:
+    lines = _DECORATION.sub("", message).splitlines()
+    telling = (line for line in lines if not _PREAMBLE.match(line) and not line.startswith("    "))
+    return next(telling, message.strip().rpartition("\n")[2]).strip()[:300]
 
 
 def _place_in_users_code(error: Exception, source: str | None) -> str:

@@ -60,9 +60,11 @@ def start_framework(cell: Cell, shape: Shape, threads: int, chain: bool = False)
             os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(shape.onednn))
     if framework == "jax":
         if kind == "cpu":
-            os.environ["JAX_PLATFORMS"] = "cpu"
+            os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(shape.replicas or 1))
         if hasattr(os, "sched_setaffinity"):  # JAX has no other limit on its threads
             os.sched_setaffinity(0, usable_cpus()[:threads])
+    if framework == "torch" and kind == "cpu":
+        os.environ["KERAS_TORCH_DEVICE"] = "cpu"  # on a Mac, Keras would take the GPU
     # Two frameworks in one process clash over their copies of LLVM, so the others stay hidden.
     hidden = _Hidden({*FRAMEWORKS} - {framework})
     only_while_importing = {*_OPTIONAL_FOR_KERAS, *(() if framework == "jax" else ("scipy",))}

@@ -1,27 +1,53 @@
 """What a framework's profiler saw, in a form that is the same for all of them."""
 
 import json
+import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainmark.files import write_atomically
 
 TOP_OPS = 8
+# TensorFlow's and XLA's matrix products, convolutions and RNN ops.
+HEAVY = re.compile(r"MatMul|Conv[23][Dd]|^Conv$|Einsum|CudnnRNN|BlockLSTM|^(dot|convolution)$")
+_TYPES = {
+    "float32": ("f32", "float"),
+    "bfloat16": ("bf16", "c10::BFloat16"),
+    "float16": ("f16", "half", "c10::Half"),
+    "float64": ("f64", "double"),
+}
+
+
+def type_name(written: str) -> str:
+    return next((name for name, others in _TYPES.items() if written in others), written)
 
 
 @dataclass(frozen=True)
 class Event:
     op: str  # its type, such as MatMul
-    name: str
+    name: str  # on an accelerator, the kernel's
     place: str  # the host, or an accelerator
     thread: str
     start_us: float
     duration_us: float
+    node: str = ""  # in TensorFlow's graph
+    dtype: str | None = None  # of its first operand
 
     def contains(self, other: "Event") -> bool:
+        """By its middle, since rounded times make neighbours overlap at their ends."""
         same_thread = (self.place, self.thread) == (other.place, other.thread)
-        return same_thread and self.start_us <= other.start_us < self.start_us + self.duration_us
+        middle = other.start_us + other.duration_us / 2
+        return same_thread and self.start_us <= middle < self.start_us + self.duration_us
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """One copy between the host and an accelerator."""
+
+    to_device: bool
+    size: int  # in bytes
+    op: str
 
 
 @dataclass(frozen=True)
@@ -30,15 +56,22 @@ class Profile:
     devices: list[str]  # one entry for each heavy op
     compute_types: list[str]  # likewise
     compiled: bool | None
+    transfers: list[Transfer] = field(default_factory=list)
+    library_calls: list[str] = field(default_factory=list)  # inside a compiled program
+
+    @property
+    def on_accelerator(self) -> list[Event]:
+        return [event for event in self.events if event.place != "host"]
 
     def ran(self, *fragments: str) -> str | None:
-        """The first op whose type contains one of the fragments, in any case."""
-        ops = dict.fromkeys(event.op for event in self.events)
+        """The first op, library call or kernel whose name holds a fragment, in any case."""
+        kernels = (event.name[:80] for event in self.on_accelerator)
+        ops = dict.fromkeys([*(event.op for event in self.events), *self.library_calls, *kernels])
         return next((op for op in ops if any(part in op.lower() for part in fragments)), None)
 
     def top_ops(self) -> dict[str, float]:
         """On an accelerator the host only launches ops, so its time says nothing."""
-        events = [event for event in self.events if event.place != "host"] or self.events
+        events = self.on_accelerator or self.events
         time: Counter[str] = Counter()
         callers: list[Event] = []
         for event in sorted(events, key=lambda e: (e.place, e.thread, e.start_us, -e.duration_us)):

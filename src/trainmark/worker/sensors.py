@@ -33,8 +33,10 @@ class Sensors:
         yield
         self._energy = None
 
-    def read(self) -> None:
+    def read(self, device_mb: float | None = None) -> None:
         totals, cpu = self._totals, _cpu_seconds()
+        if device_mb:
+            totals["device_mb"] = max(device_mb, totals.get("device_mb", 0.0))
         for name in cpu:
             totals[name] = totals.get(name, 0.0) + cpu[name] - self._cpu[name]
         self._cpu = cpu
@@ -45,6 +47,9 @@ class Sensors:
             totals["gpu_processes"] = max(others, totals.get("gpu_processes", 0))
         if (throttling := self._gpus.throttling()) is not None:
             totals["throttling"] = sorted({*throttling, *totals.get("throttling", [])})
+
+    def device_memory_mb(self) -> float | None:
+        return self._totals.get("device_mb")
 
     def energy_j(self) -> float | None:
         """Unknown across nodes, and for a run shorter than the counter's update."""

@@ -1,6 +1,5 @@
 """What the loop needs of a framework. The defaults are those of one device."""
 
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ import numpy as np
 
 from trainmark.errors import UserError
 from trainmark.study.job import Job
+from trainmark.worker.host_memory import host_memory_bytes
 from trainmark.worker.outcomes import Unsupported
 from trainmark.worker.profile import Profile
 from trainmark.worker.task import Task
@@ -25,6 +25,7 @@ Steps = Callable[[Any, np.ndarray], Any]
 class Engine(ABC):
     accelerator: str | None = None  # its model
     replicas = 1  # over all nodes
+    replica_batches: list[int] | None = None  # what the tuned step gave each of this node's
     strategy_name = "none"
     data_place = "device"
     compiles_for_data_shape = False
@@ -57,13 +58,14 @@ class Engine(ABC):
 
     @abstractmethod
     def peak_memory_mb(self) -> float | None:
-        """Of the accelerator."""
+        """Of the fullest accelerator, since `reset_peak_memory`."""
+
+    def reset_peak_memory(self) -> None:  # noqa: B027
+        """Forget what compiling took."""
 
     def memory_bytes(self) -> float:
-        """Of the device that holds the data. The host's is what SLURM granted, if it did."""
-        granted = os.environ.get("SLURM_MEM_PER_NODE", "")
-        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return int(granted) * 2**20 if granted.isdigit() and int(granted) else physical
+        """Of the device that holds the data."""
+        return host_memory_bytes()
 
     def scope(self) -> AbstractContextManager[object]:
         """Variables are made inside this."""
@@ -111,12 +113,13 @@ class Engine(ABC):
             seconds.append(time.perf_counter() - started)
         return 2 * size**3 * self.replicas / min(seconds)
 
-    def require_gpus(self, found: int) -> None:
-        if found < (self.shape.replicas or 1):
+    def require_gpus(self, found: int, why: Callable[[], str] = str) -> None:
+        """`why` asks the framework what it could not load. It holds for TPU cores too."""
+        if found < (wanted := self.shape.replicas or 1):
+            cause = "" if found else why()
             raise UserError(
-                f"Given less hardware than asked: {self.cell.framework} sees {found} of "
-                f"{self.shape.replicas} GPUs. It needs its CUDA build, and a driver and card that "
-                "this build supports; the log says what it could not load."
+                f"Given less hardware than asked: {self.cell.framework} sees {found} of {wanted} "
+                f"{self.shape.kind.upper()}s. {cause}".strip()
             )
 
     def require_capability(self, major: int) -> None:

@@ -1,5 +1,9 @@
 """From a hardware profile's shape to TensorFlow's devices and strategy."""
 
+import os
+import re
+import subprocess
+import sys
 from typing import Any
 
 import tensorflow as tf
@@ -20,6 +24,21 @@ def claim_devices(shape: Shape) -> list[Any]:
     return list(gpus)
 
 
+def why_no_gpu() -> str:
+    """TensorFlow names the library that it missed only in a verbose log, and only as it starts."""
+    if not tf.test.is_built_with_gpu_support():
+        return "This is its CPU build. Install tensorflow[and-cuda], or use a container."
+    program = "import tensorflow as tf; tf.config.list_physical_devices()"
+    verbose = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "dso_loader=1"}
+    log = subprocess.run(
+        [sys.executable, "-P", "-c", program], env=verbose, capture_output=True, errors="replace"
+    ).stderr
+    if missed := re.findall(r"Could not load dynamic library '(.+?)'; dlerror: ([^;\n]+)", log):
+        return " ".join(f"It could not load {name} ({cause})." for name, cause in missed)
+    refusal = re.search(r"(failed call to cuInit|Ignoring visible gpu device).*", log)
+    return refusal[0] if refusal else ""
+
+
 def make_strategy(shape: Shape, mirrored: bool, tpu_address: str | None) -> Any:
     if shape.kind == "tpu":
         return _tpu_strategy(shape, tpu_address)
@@ -27,10 +46,17 @@ def make_strategy(shape: Shape, mirrored: bool, tpu_address: str | None) -> Any:
     if shape.nodes > 1:
         if shape.kind == "cpu" and len(devices) > 1:
             raise UserError("Across nodes TensorFlow has one CPU replica a node. Set replicas: 1.")
-        return tf.distribute.MultiWorkerMirroredStrategy()
+        return tf.distribute.MultiWorkerMirroredStrategy(communication_options=all_reduce(shape))
     if len(devices) > 1 or mirrored:
         return tf.distribute.MirroredStrategy(devices)
     return tf.distribute.get_strategy()
+
+
+def all_reduce(shape: Shape) -> Any:
+    """Left to itself, TensorFlow passes gradients round a ring over gRPC, even between GPUs."""
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    chosen = kinds.NCCL if shape.kind == "gpu" else kinds.AUTO
+    return tf.distribute.experimental.CommunicationOptions(implementation=chosen)
 
 
 def _tpu_strategy(shape: Shape, address: str | None) -> Any:

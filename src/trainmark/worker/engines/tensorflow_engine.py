@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from trainmark.study.job import Job
 from trainmark.worker.cluster import rank
-from trainmark.worker.engines import tensorflow_profile
+from trainmark.worker.engines import tensorflow_profile, tensorflow_words
 from trainmark.worker.engines.base import Engine, Steps
 from trainmark.worker.engines.tensorflow_batch_norm import fuse_batch_norm
-from trainmark.worker.engines.tensorflow_devices import claim_devices, make_strategy
+from trainmark.worker.engines.tensorflow_devices import claim_devices, make_strategy, why_no_gpu
 from trainmark.worker.engines.tensorflow_replicas import Replicas
 from trainmark.worker.engines.tensorflow_updates import fuse_update
 from trainmark.worker.feed import Feed
@@ -31,7 +31,7 @@ class TensorFlowEngine(Engine):
         shape = self.shape
         gpus = claim_devices(shape)
         if shape.kind == "gpu":
-            self.require_gpus(len(gpus))
+            self.require_gpus(len(gpus), why_no_gpu)
             details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
             self.accelerator = " + ".join(sorted({d.get("device_name", "GPU") for d in details}))
             self.require_capability(min(d.get("compute_capability", (0,))[0] for d in details))
@@ -60,7 +60,11 @@ class TensorFlowEngine(Engine):
         return tensorflow_profile.collecting_graphs(self._graphs)
 
     def put(self, x: np.ndarray, y: np.ndarray) -> Any:
-        on_host = tf.constant(x), tf.constant(y)
+        self._samples = [tf.TensorSpec(array.shape[1:], array.dtype) for array in (x, y)]
+        if self.shape.kind == "gpu":
+            x, y = tensorflow_words.packed(x), tensorflow_words.packed(y)
+        with tf.device("/device:CPU:0"):  # or each would pass through the first GPU
+            on_host = tf.constant(x), tf.constant(y)
         copies = {}
         for device in dict.fromkeys(self._data_devices):
             with tf.device(device):
@@ -79,8 +83,9 @@ class TensorFlowEngine(Engine):
         jit = self.cell.jit and self.shape.kind != "tpu"  # there the strategy compiles the step
         if not self.cell.jit:
             fuse_update(task.optimizer)
-        if not self.cell.jit and self.shape.kind == "cpu":
-            fuse_batch_norm(task.model)
+            fuse_batch_norm(task.model, widen=self.shape.kind == "cpu")
+            if self.shape.kind == "gpu":
+                tensorflow_words.widen_tokens(task.model)
         if jit and self._distributed:  # XLA cannot hold the all-reduce, so the update stays out
             gradients = graph_function(gradients, jit_compile=True)
 
@@ -106,12 +111,15 @@ class TensorFlowEngine(Engine):
                     first = (self._first_replica + local) * share
                     indices = indices[first : first + share]
                 x, y = (tf.gather(tensor, tf.abs(indices)) for tensor in data[local])
+                if self.shape.kind == "gpu":
+                    x, y = map(tensorflow_words.unpacked, (x, y), self._samples)
                 return x, y, indices >= 0
 
         def steps(data: Any, order: Any) -> Any:
             def body(number: Any, scores: Any) -> tuple[Any, Any]:
                 indices = tf.gather(order, number)
                 batches = [batch_of(data, indices, local) for local in range(len(data))]
+                self.replica_batches = [x.shape[0] for x, _, _ in batches]
                 return number + 1, scores.write(number, self._summed(step, batches))
 
             count = tf.shape(order)[0]
@@ -142,7 +150,9 @@ class TensorFlowEngine(Engine):
     def fetch(self, pending: list[Any]) -> np.ndarray:
         scores = np.concatenate([part.numpy() for part in pending])
         if self.shape.kind != "cpu":  # the scores do not depend on the last update
-            tf.test.experimental.sync_devices()
+            for device in self._devices:
+                with tf.device(device):
+                    tf.raw_ops.SyncDevice()
         return scores
 
     def batches_for_fit(self, feed: Feed, order: np.ndarray) -> Any:
@@ -201,6 +211,10 @@ class TensorFlowEngine(Engine):
         if self.shape.kind != "gpu":
             return super().memory_bytes()
         return Gpus(len(self._devices)).memory_bytes() or _GPU_MEMORY_IF_UNKNOWN
+
+    def reset_peak_memory(self) -> None:
+        for device in self._devices if self.shape.kind == "gpu" else ():
+            tf.config.experimental.reset_memory_stats(device)
 
     def peak_memory_mb(self) -> float | None:
         if self.shape.kind != "gpu":

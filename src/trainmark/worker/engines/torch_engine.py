@@ -1,8 +1,8 @@
 """PyTorch: an eager step, with its forward and backward pass compiled under `jit`."""
 
-import json
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,11 @@ import torch
 
 from trainmark.study.job import Job
 from trainmark.worker.engines.base import Engine, Steps
-from trainmark.worker.profile import Event, Profile
+from trainmark.worker.engines.batch_norm import use_kernel
+from trainmark.worker.observe.kineto import read_kineto
+from trainmark.worker.outcomes import cause_in
+from trainmark.worker.profile import Profile
 from trainmark.worker.task import Task
-
-_HEAVY = ("aten::mm", "aten::addmm", "aten::bmm", "aten::convolution", "aten::_cudnn_rnn")
-_TYPES = {"float": "float32", "c10::BFloat16": "bfloat16", "c10::Half": "float16"}
 
 
 class TorchEngine(Engine):
@@ -24,7 +24,7 @@ class TorchEngine(Engine):
         torch.set_num_threads(threads)
         self._device = torch.device("cuda" if self.shape.kind == "gpu" else "cpu")
         if self.shape.kind == "gpu":
-            self.require_gpus(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+            self.require_gpus(torch.cuda.is_available() and torch.cuda.device_count(), _why_no_gpu)
             self.accelerator = torch.cuda.get_device_name()
             self.require_capability(torch.cuda.get_device_capability()[0])
             torch.backends.cudnn.benchmark = True  # TensorFlow and XLA tune their kernels too
@@ -38,9 +38,11 @@ class TorchEngine(Engine):
         variables = task.model.trainable_variables
         weights = [variable.value for variable in variables]
         objective = torch.compile(task.objective) if self.cell.jit else task.objective
+        if not self.cell.jit:
+            use_kernel(task.model, _batch_norm)
 
         def steps(data: Any, order: np.ndarray) -> Any:
-            scores = []
+            scores, self.replica_batches = [], [order.shape[1]]
             for indices in torch.as_tensor(order, device=self._device):
                 loss, step_scores = objective(*(array.index_select(0, indices) for array in data))
                 gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
@@ -83,16 +85,10 @@ class TorchEngine(Engine):
             work()
         with tempfile.TemporaryDirectory() as folder:
             profiler.export_chrome_trace(f"{folder}/trace.json")
-            entries = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
-        ops = [entry for entry in entries if entry.get("cat") in ("cpu_op", "kernel")]
-        events = [_event(entry) for entry in ops]
-        operands = [entry["args"]["Input type"][0] for entry in ops if entry["name"] in _HEAVY]
-        places = sorted({event.place for event in events} - {"host"})
-        return Profile(
-            events,
-            devices=places or (["CPU:0"] if operands and not self.accelerator else []),
-            compute_types=[_TYPES.get(name, name) for name in operands],
-            compiled=any("Compiled" in entry["name"] for entry in ops) if ops else None,
+            trace = read_kineto(Path(folder, "trace.json"))
+        # PyTorch never moves an op to the CPU, so a trace without kernels says nothing of where.
+        return (
+            replace(trace, devices=[]) if self.accelerator and not trace.on_accelerator else trace
         )
 
     def matmul(self, size: int, dtype: str) -> Callable[[], object]:
@@ -102,11 +98,25 @@ class TorchEngine(Engine):
     def memory_bytes(self) -> float:
         return float(torch.cuda.mem_get_info()[1]) if self.accelerator else super().memory_bytes()
 
+    def reset_peak_memory(self) -> None:
+        if self.accelerator:
+            torch.cuda.reset_peak_memory_stats()
+
     def peak_memory_mb(self) -> float | None:
         return torch.cuda.max_memory_allocated() / 2**20 if self.accelerator else None
 
 
-def _event(entry: dict[str, Any]) -> Event:
-    place = f"GPU:{entry['args'].get('device', 0)}" if entry["cat"] == "kernel" else "host"
-    name = entry["name"]
-    return Event(name[:80], name, place, str(entry["tid"]), entry["ts"], entry["dur"])
+def _why_no_gpu() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return cause_in(str(error))
+    return ""
+
+
+def _batch_norm(layer: Any, images: Any) -> tuple[Any, Any, Any]:
+    """With a momentum of 1, the running statistics come back as those of the batch."""
+    mean, variance = torch.zeros_like(layer.gamma.value), torch.ones_like(layer.gamma.value)
+    parameters = layer.gamma.value, layer.beta.value, True, 1.0, layer.epsilon
+    outputs = torch.nn.functional.batch_norm(images.movedim(3, 1), mean, variance, *parameters)
+    return outputs.movedim(1, 3), mean, variance
