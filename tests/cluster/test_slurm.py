@@ -1,27 +1,19 @@
-"""The workflow on a real SLURM cluster of two nodes, which both are this machine."""
+"""The workflow on a real SLURM cluster with accounting, so that statuses come from sacct."""
 
 import os
+import re
 import shlex
-import shutil
 import signal
 import subprocess
-import tempfile
-from pathlib import Path
+from contextlib import contextmanager
 
 import pytest
-from filelock import FileLock
 from support import engines
+from support.clusters import ON_SLURM, empty_queue, jobs_of, queued, running_cluster, slurm
 from support.workflows import Workdir, eventually
-
-from trainmark.paths import ASSETS
 
 pytestmark = pytest.mark.cluster
 
-SCRIPTS = Path(__file__).with_name("slurm")
-ON_SLURM = (
-    *("--profile", str(ASSETS / "profiles/slurm")),
-    *("--slurm-status-command", "squeue", "--slurm-init-seconds-before-status-checks", "8"),
-)
 # Minutes while the network dawdles, and seconds once it is told to behave.
 LONG = {
     "grid": {"network": "flaky", "device": "cpu", "batch": 100},
@@ -31,43 +23,44 @@ LONG = {
 TWO_NODES = {"kind": "cpu", "nodes": 2, "slurm": {"cpus": 1}}
 
 
-def slurm(*command):
-    return subprocess.check_output(command, text=True).strip()
-
-
-def queued():
-    return slurm("squeue", "--noheader", "--format=%i").split()
-
-
 @pytest.fixture(scope="module")
 def cluster():
-    # Its ports are fixed, and munge refuses pytest's private folders.
-    with FileLock(Path(tempfile.gettempdir()) / "trainmark-test-cluster.lock"):
-        folder = Path(tempfile.mkdtemp(prefix="trainmark-slurm-"))
-        folder.chmod(0o755)
-        try:
-            subprocess.run([SCRIPTS / "slurm-start.sh", folder], check=True)
-            yield
-        finally:
-            subprocess.run([SCRIPTS / "slurm-stop.sh", folder], check=False)
-            shutil.rmtree(folder)
+    with running_cluster():
+        yield
 
 
 @pytest.fixture
 def here(cluster, tmp_path):
     yield Workdir(tmp_path / "on cluster")
-    if left := queued():
-        slurm("scancel", *left)
+    empty_queue()
 
 
-def jobs_of(here):
-    """Every job that was ever submitted from this folder, as scontrol describes it."""
-    jobs = slurm("scontrol", "--oneliner", "--details", "show", "job").splitlines()
-    return [job for job in jobs if f"WorkDir={here.root} " in job]
+def accounted(job, *options):
+    """The job's states, as sacct has them."""
+    columns = ("--noheader", "--parsable2", "--allocations", "--format=State")
+    return slurm("sacct", *columns, "--jobs", job, *options).splitlines()
+
+
+@contextmanager
+def limit_on_queued_jobs(count):
+    def set_limit(value, shown):
+        slurm("sacctmgr", "--immediate", "modify", "qos", "normal", "set", f"MaxSubmitJobs={value}")
+        eventually(lambda: f"MaxSubmitJobsPU={shown}(" in slurm("scontrol", "show", "assoc_mgr"))
+
+    set_limit(count, count)
+    try:
+        yield
+    finally:
+        set_limit(-1, "N")
 
 
 def is_pending(job):
     return slurm("squeue", "--noheader", "--jobs", job, "--format=%T") == "PENDING"
+
+
+def release(job):
+    """SLURM holds a requeued job for two minutes."""
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now", "TimeLimit=30")
 
 
 def test_a_study_runs_in_containers_and_two_nodes_match_one_device(here, apptainer_settings):
@@ -110,45 +103,135 @@ def test_an_unknown_partition_is_named_before_anything_is_queued(here):
     assert jobs_of(here) == []
 
 
-def test_one_job_outlasts_its_submitter_a_requeue_and_a_time_limit(here, tmp_path):
+def test_a_requeued_job_resumes_and_trains_as_if_it_had_never_stopped(here, tmp_path):
+    here.configure(LONG, networks=here.unreliable_network("dawdle"))
+    running = here.start(*ON_SLURM, "--until", "study")
+    running.until(here.checkpoints)
+    (job,) = queued()
+    slurm("scontrol", "requeue", job)
+    running.until(lambda: is_pending(job))
+    here.order("behave")
+    release(job)
+    calm = Workdir(tmp_path / "calm")
+    calm.configure(LONG, networks=calm.unreliable_network("behave")).run("--until", "study")
+    running.finish()
+    (resumed,) = here.records()
+    assert (resumed.status, len(resumed.timing.resumed_at_steps)) == ("ok", 1)
+    assert resumed.history.loss == calm.records()[0].history.loss
+    assert len(jobs_of(here)) == 1
+    eventually(lambda: accounted(job, "--duplicates") == ["REQUEUED", "COMPLETED"], 60)
+
+
+def test_one_job_outlasts_its_time_limit_and_its_submitter(here):
     devices = {"cpu": {"kind": "cpu", "slurm": {"minutes": 1}}}
     here.configure(LONG, devices=devices, networks=here.unreliable_network("dawdle"))
     first = here.start(*ON_SLURM)
     first.until(here.checkpoints)
     (job,) = queued()
+    first.until(lambda: is_pending(job))  # it requeued itself before its minute was up
     first.process.kill()
     first.process.wait()
-    second = here.start(*ON_SLURM)
+    second = here.start(*ON_SLURM, "--until", "study")
     second.until(lambda: f"waiting for SLURM job {job}" in second.log.read_text())
-
-    def release():
-        second.until(lambda: is_pending(job))
-        slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # or it is held for 120 s
-
-    slurm("scontrol", "requeue", job)
-    release()
-    second.until(lambda: here.processes("train.py"))
-    second.until(lambda: is_pending(job))  # it requeued itself before its minute was up
     here.order("behave")
-    release()
+    release(job)
     second.finish()
     (resumed,) = here.records()
-    assert (resumed.status, len(resumed.timing.resumed_at_steps)) == ("ok", 2)
+    assert (resumed.status, len(resumed.timing.resumed_at_steps)) == ("ok", 1)
     assert len(jobs_of(here)) == 1
-
-    calm = Workdir(tmp_path / "calm")
-    calm.configure(LONG, networks=calm.unreliable_network("behave")).run("--until", "study")
-    assert resumed.history.loss == calm.records()[0].history.loss
+    eventually(lambda: accounted(job, "--duplicates") == ["REQUEUED", "COMPLETED"], 60)
 
 
-def test_scancel_leaves_no_process_and_no_record(here):
+def test_a_job_cancelled_from_outside_ends_the_invocation_and_the_next_resumes_it(here):
     here.configure(LONG, networks=here.unreliable_network("dawdle"))
     running = here.start(*ON_SLURM)
     running.until(here.checkpoints)
-    slurm("scancel", *queued())
-    running.finish(status=1)
+    (job,) = queued()
+    slurm("scancel", job)
+    assert "CANCELLED" in running.finish(status=1)
+    eventually(lambda: accounted(job) == ["CANCELLED by 0"], 60)
     eventually(lambda: not here.processes(), 60)
     assert (here.records(), queued(), len(jobs_of(here))) == ([], [], 1)
+
+    here.order("behave")
+    here.run(*ON_SLURM, "--until", "study")
+    (resumed,) = here.records()
+    assert (resumed.status, len(resumed.timing.resumed_at_steps)) == ("ok", 1)
+
+
+def test_no_way_for_a_job_to_end_is_waited_on_for_ever(here):
+    devices = {"cpu": {"kind": "cpu", "slurm": {"exclusive": True}}}
+    here.configure(
+        {**LONG, "repeats": 5}, devices=devices, networks=here.unreliable_network("hang")
+    )
+    running = here.start(*ON_SLURM)
+    running.until(lambda: len(queued()) == 5)
+
+    def running_on(node):
+        (job,) = running.until(lambda: queued("--states=R", "--partition=main", "--nodelist", node))
+        return job
+
+    # Twice, as the plugin treats its first preemption apart.
+    ends = {running_on("n1"): "PREEMPTED", running_on("n2"): "PREEMPTED"}
+    slurm("srun", "--partition=urgent", "--nodes=2", "--exclusive", "true")
+    lost, late = running_on("n1"), running_on("n2")
+    (waiting,) = queued("--states=PD")
+    ends |= {lost: "NODE_FAIL", late: "TIMEOUT", waiting: "CANCELLED by 0"}
+    slurm("scancel", waiting)
+    slurm("scontrol", "update", f"JobId={late}", "TimeLimit=0:01")
+    slurm("scontrol", "update", f"JobId={lost}", "Requeue=0")
+    slurm("scontrol", "update", "NodeName=n1", "State=DOWN", "Reason=test")
+    try:
+        output = running.finish(status=1)
+    finally:
+        slurm("scontrol", "update", "NodeName=n1", "State=RESUME")
+    for job, state in ends.items():
+        eventually(lambda job=job, state=state: accounted(job) == [state], 60)
+        assert re.search(rf"job '?{job}\b.*{state.split()[0]}", output)
+    assert here.records() == []  # so the next invocation submits all five again
+
+
+def test_runs_beyond_a_limit_on_queued_jobs_wait_their_turn(here):
+    with limit_on_queued_jobs(1):
+        output = here.configure({"repeats": 3}).run(*ON_SLURM, "--until", "study")
+    assert "queue is full (QOSMaxSubmitJobPerUserLimit)" in output
+    records = sorted(here.records(), key=lambda record: int(record.launch.slurm_job))
+    assert [(each.spec.repeat, each.status) for each in records] == [(n, "ok") for n in range(3)]
+    assert len(jobs_of(here)) == 3
+    for record in records:
+        eventually(lambda job=record.launch.slurm_job: accounted(job) == ["COMPLETED"], 60)
+
+
+def test_a_limit_of_no_jobs_is_an_error_and_not_a_wait(here):
+    with limit_on_queued_jobs(0):
+        output = here.configure({"repeats": 2}).run(*ON_SLURM, status=1)
+    assert output.count("sbatch: error: QOSMaxSubmitJobPerUserLimit") >= 2
+    assert jobs_of(here) == []
+
+
+def test_a_job_that_cannot_start_is_named_and_ctrl_c_takes_it_out_of_the_queue(here):
+    devices = {"cpu": {"kind": "cpu", "slurm": {"partition": "urgent", "minutes": 6}}}
+    running = here.configure(devices=devices).start(
+        *ON_SLURM, "--default-resources", "clusters=test"
+    )
+    running.until(lambda: "as it stands (PartitionTimeLimit)" in running.log.read_text())
+    os.killpg(running.process.pid, signal.SIGINT)
+    running.finish(status=1)
+    assert queued() == []
+
+
+def test_a_study_is_submitted_from_inside_an_allocation(here):
+    here.configure(devices={"cpu": {"kind": "cpu", "slurm": {"cpus": 2, "mem_mb": 3000}}})
+    command = shlex.join(here.command(*ON_SLURM, "--until", "study"))
+    request = ["sbatch", "--parsable", "--cpus-per-task=1", "--mem-per-cpu=700", "--wrap", command]
+    outer = subprocess.check_output(request, cwd=here.root, env=here.environment, text=True).strip()
+    eventually(lambda: not queued())
+    assert "Finished jobid" in (here.root / f"slurm-{outer}.out").read_text()
+    eventually(lambda: accounted(outer) == ["COMPLETED"], 60)
+    (record,) = here.records()
+    assert (record.status, record.machine.threads) == ("ok", 2)
+    assert record.launch.slurm_job not in (None, outer)
+    assert record.launch.exclusive is False  # which only squeue, on the node, could say
 
 
 def test_the_death_of_one_rank_ends_the_others(here):
@@ -169,7 +252,7 @@ def test_inside_an_allocation_the_local_command_uses_only_what_was_granted(here,
     command = here.configure().command("--until", "study")
     request = [program, "--cpus-per-task=1", "--mem=3000"]
     rest = ["--wrap", shlex.join(command)] if program == "sbatch" else command
-    subprocess.run([*request, *rest], cwd=here.root, env=here.environment, check=True)
+    subprocess.run([*request, *rest], cwd=here.root, env=here.environment, check=True, timeout=600)
     eventually(lambda: not queued())
     (record,) = here.records()
     assert (record.status, record.machine.threads) == ("ok", 1)

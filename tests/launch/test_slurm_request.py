@@ -1,5 +1,6 @@
 """Each profile's request, as the installed SLURM plugin turns it into an sbatch call."""
 
+import os
 import shlex
 from types import SimpleNamespace
 
@@ -9,13 +10,15 @@ from snakemake_executor_plugin_slurm.submit_string import get_submit_command
 from snakemake_executor_plugin_slurm.utils import set_gres_string
 from snakemake_executor_plugin_slurm.validation import validate_slurm_extra
 
-from trainmark.launch.slurm import seconds
+from trainmark.launch import hardware
+from trainmark.launch.gpus import Driver, Gpu, granted
+from trainmark.launch.slurm import memory_request_mb, seconds
 from trainmark.launch.slurm_request import RESOURCES, request_for
 from trainmark.study.config import Device
 
 
-def sbatch_options(device, site=None):
-    request = request_for(Device.model_validate(device), site or {})
+def sbatch_options(device, site=None, gres=True):
+    request = request_for(Device.model_validate(device), site or {}, gres=gres)
     assert set(request) <= set(RESOURCES)
     job = SimpleNamespace(resources=ResourceList(fromdict=request), threads=1)
     validate_slurm_extra(job)
@@ -56,6 +59,39 @@ def test_a_profile_overrides_the_sites_defaults_and_keeps_the_rest():
     assert sbatch_options({"kind": "cpu", "slurm": {"minutes": 5, "exclusive": True}}, site) == (
         "-t 5 --mem 1000 --nodes=1 --ntasks=1 --cpus-per-task=4 --nice=5 --exclusive"
     )
+
+
+def test_with_no_gres_only_a_gpu_profile_takes_its_whole_node():
+    plain = "--nodes=1 --ntasks=1 --cpus-per-task=4"
+    gpu = {"kind": "gpu", "replicas": 2, "slurm": {"gpu_model": "a100"}}
+    assert sbatch_options(gpu, gres=False) == f"{plain} --exclusive"
+    assert sbatch_options({"kind": "cpu"}, gres=False) == plain
+
+
+@pytest.mark.parametrize(("visible", "taken"), [(None, "GPU-a,GPU-b"), ("1", "1")])
+def test_with_no_gres_a_job_takes_its_nodes_gpus_unless_the_site_names_some(
+    monkeypatch, visible, taken
+):
+    cards = [Gpu("GPU-a", "T4"), Gpu("GPU-b", "T4")]
+    environment = {"SLURM_JOB_ID": "7"} | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(hardware, "find_gpus", lambda: Driver(granted(cards)))
+    hardware.take_every_gpu()
+    assert environment["CUDA_VISIBLE_DEVICES"] == taken
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_MEM_PER_NODE": "600"},
+        {"SLURM_MEM_PER_CPU": "200", "SLURM_CPUS_ON_NODE": "3"},
+        {"SLURM_MEM_PER_GPU": "300", "SLURM_GPUS_ON_NODE": "2"},
+    ],
+)
+def test_an_allocations_memory_counts_however_it_was_asked_for(monkeypatch, variables):
+    monkeypatch.setattr(os, "environ", {"SLURM_JOB_ID": "7", **variables})
+    assert memory_request_mb(50, submitted=False) == 600
+    assert memory_request_mb(50, submitted=True) == 50
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from trainmark.launch import slurm
 from trainmark.launch.gpus import Driver, find_gpus, idlest
 from trainmark.study.spec import Shape
 
+_MOST_GPUS = 64
 _GOOGLE = "0x1ae0"
 # Google's vendor id is also on its virtual network and disk devices.
 _TPU_CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
@@ -53,6 +54,14 @@ def usable_cpus() -> int:
     """Not every cluster confines a job to the CPUs that it was granted."""
     count = len(cpus.usable_cpus())
     return min(count, slurm.granted_cpus() or count)
+
+
+def take_every_gpu() -> None:
+    """For a job that has its node to itself, on a cluster that names no GPUs to its jobs."""
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        # The list ends at the first number that has no card.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(_MOST_GPUS)))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in find_gpus().gpus)
 
 
 def tpu_chips(root: Path = Path("/")) -> int:

@@ -4,6 +4,7 @@ A compute node reads the rules again, but asks only about its own ticket. The co
 and the hardware are therefore looked at on first need, which only the main process has.
 """
 
+import os
 import shlex
 import shutil
 import sys
@@ -17,6 +18,7 @@ from typing import Any
 from snakemake_interface_common.exceptions import WorkflowError
 
 from trainmark.errors import UserError
+from trainmark.launch import slurm
 from trainmark.launch.images_auto import choose_runtime
 from trainmark.launch.locks import host_lock
 from trainmark.launch.ownership import take_study
@@ -24,7 +26,13 @@ from trainmark.launch.plan import Plan, make_plan
 from trainmark.launch.queue import Queue
 from trainmark.launch.script import plain_failure
 from trainmark.launch.slurm_jobs import file_if_out_of_memory, jobs_in_flight
-from trainmark.launch.slurm_request import RESOURCES, SITE_RESOURCES, Request, check_partitions
+from trainmark.launch.slurm_request import (
+    CLUSTER_RESOURCES,
+    RESOURCES,
+    SITE_RESOURCES,
+    Request,
+    check_partitions,
+)
 from trainmark.launch.stored import read_headers
 from trainmark.launch.ticket import Ticket
 from trainmark.paths import ASSETS, StudyFolder
@@ -71,6 +79,11 @@ class Invocation:
         marked = not self.executes and "slurm" in self.workflow.resource_settings.resources
         if self.workflow.local_exec and not marked:
             return None
+        if not marked and (executor := self.workflow.executor_plugin.name) != "slurm":
+            raise UserError(
+                f"The executor '{executor}' cannot be told what hardware a run needs. Use "
+                "--profile profiles/slurm, or submit `snakemake --cores all` as one job."
+            )
         defaults = self.workflow.resource_settings.default_resources or {}
         context = {"input": (), "attempt": 1, "threads": 1, "rulename": "train", "async_run": None}
         site = {}
@@ -90,12 +103,22 @@ class Invocation:
         choice = self.plan.choice
         with plain_failure():
             queue = Queue(self.folder, self.config, choice.runtime if choice else "host", self.site)
+            if self.executes and self.site is not None:
+                self._join_cluster(self.site)
+                queue.gres = slurm.counts_gpus()
             for planned in self.plan.studies:
                 for run in planned.pending():
                     queue.add_run(planned.study, run)
             if self.executes:
                 self._begin(queue)
         return queue
+
+    def _join_cluster(self, site: Request) -> None:
+        from trainmark.launch.slurm_executor import adopt
+
+        adopt(self.workflow)
+        if name := next(filter(None, map(site.get, CLUSTER_RESOURCES)), None):
+            os.environ["SLURM_CLUSTERS"] = str(name)  # or squeue would not list the jobs
 
     def _begin(self, queue: Queue) -> None:
         snakefile = str(self.workflow.main_snakefile)

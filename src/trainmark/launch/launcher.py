@@ -13,6 +13,7 @@ from trainmark.errors import UserError
 from trainmark.files import write_atomically
 from trainmark.launch import slurm
 from trainmark.launch.filing import file_record, note_launch, read_draft, record_of
+from trainmark.launch.hardware import take_every_gpu
 from trainmark.launch.locks import host_lock
 from trainmark.launch.node import Outcome, job_file, run_worker
 from trainmark.launch.process import Cause, Stall
@@ -68,6 +69,8 @@ def _attempt(ticket: Ticket, threads: int) -> int:
     with ticket.log.open("a") as log:
         print(f"--- attempt started at {started_at}", file=log, flush=True)
         elsewhere = ticket.job.spec.shape.nodes > 1 or slurm.outside_allocation()
+        if ticket.takes_every_gpu and not elsewhere:
+            take_every_gpu()
         start = run_ranks if elsewhere else run_worker
         try:
             outcome = start(ticket, threads, log, _watch(ticket, allocation))

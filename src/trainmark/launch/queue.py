@@ -32,6 +32,7 @@ class Queue:
     tickets: dict[str, Ticket] = field(default_factory=dict)
     datasets: dict[str, tuple[str, Dataset | None]] = field(default_factory=dict)  # by digest
     images: dict[tuple[str, str | None, str], ImagePlan] = field(default_factory=dict)
+    gres: bool = True  # whether the cluster hands GPUs out
 
     @property
     def cache(self) -> Path:
@@ -77,7 +78,8 @@ class Queue:
             memory_request_mb=slurm.memory_request_mb(device.slurm.mem_mb, submitted=submitted),
             cpus=max((submitted and device.slurm.cpus) or 0, device.threads or 0) or None,
             inputs=[f"{self.folder}/data/{spec.data.digest}.ready", *self.image_receipts(image)],
-            slurm=None if self.site is None else request_for(device, self.site),
+            slurm=None if self.site is None else request_for(device, self.site, gres=self.gres),
+            takes_every_gpu=device.kind == "gpu" and not self.gres,
         )
 
     def receipt(self, name: str) -> str:

@@ -18,6 +18,7 @@ from trainmark.errors import UserError
 from trainmark.files import write_atomically
 from trainmark.launch import slurm
 from trainmark.launch.filing import read_draft
+from trainmark.launch.hardware import take_every_gpu
 from trainmark.launch.node import Outcome, outcome_of, run_worker
 from trainmark.launch.process import Cause, Ending, supervise
 from trainmark.launch.runtimes import Command, Image, Task
@@ -92,6 +93,8 @@ def _addresses(meeting: Path, rank: int, nodes: int) -> list[str]:
 def _run_rank(meeting: Path) -> int:
     ticket = Ticket.read(meeting / "ticket.json")
     rank = int(os.environ["SLURM_PROCID"])
+    if ticket.takes_every_gpu:
+        take_every_gpu()
     environment = {}
     if (nodes := ticket.job.spec.shape.nodes) > 1:
         cluster = {"worker": _addresses(meeting, rank, nodes)}

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 
 from trainmark.errors import UserError
@@ -17,12 +18,18 @@ class Allocation:
     left_s: int | None = None
 
 
+@dataclass(frozen=True)
+class LiveJob:
+    reason: str  # for which it is pending
+    comment: str
+
+
 def ask(*command: str) -> str:
     # These variables would filter or reformat the answer.
     environment = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("SQUEUE_", "SINFO_", "SACCT_"))
+        if not name.startswith(("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_"))
     }
     try:
         answer = subprocess.run(
@@ -88,28 +95,44 @@ def memory_request_mb(of_profile: int | None, *, submitted: bool) -> int | None:
             return int(whole)
         if each := os.environ.get("SLURM_MEM_PER_CPU"):
             return int(each) * (granted_cpus() or 1)
+        if each := os.environ.get("SLURM_MEM_PER_GPU"):
+            return int(each) * int(os.environ.get("SLURM_GPUS_ON_NODE", 1))
     return of_profile
 
 
+def queue() -> dict[str, LiveJob]:
+    """This user's queued and running jobs, by id."""
+    rows = ask("squeue", "--noheader", "--all", "--user", str(os.getuid()), "--format", "%i|%r|%k")
+    fields = (row.split("|", 2) for row in rows.splitlines())
+    return {row[0]: LiveJob(row[1], row[2]) for row in fields if len(row) == 3}
+
+
 def live_jobs() -> dict[str, str]:
-    """The comment of each of this user's queued and running jobs, by id."""
-    rows = ask("squeue", "--noheader", "--all", "--user", str(os.getuid()), "--format", "%i|%k")
-    return {job: comment for job, _, comment in (row.partition("|") for row in rows.splitlines())}
+    """The comment of each job in `queue`."""
+    return {job: live.comment for job, live in queue().items()}
 
 
 def final_state(job: str) -> str | None:
-    """Accounting may be off, and the controller soon forgets a job, so try both."""
+    return next(iter(states(job)), None)
+
+
+def states(job: str) -> list[str]:
+    """The job's, then its steps'. Accounting may be off, and the controller soon forgets a job."""
+    found = []
     for command in (
         ("squeue", "--noheader", "--states", "all", "--jobs", job, "--format", "%T"),
-        ("sacct", "--noheader", "--allocations", "--parsable2", "--jobs", job, "--format", "State"),
+        ("sacct", "--noheader", "--parsable2", "--jobs", job, "--format", "State"),
     ):
-        try:
-            if words := ask(*command).split():
-                return words[0]
-        except UserError:
-            continue
-    return None
+        with suppress(UserError):
+            found += [row.split()[0] for row in ask(*command).splitlines() if row]
+    return found
 
 
 def partitions() -> list[str]:
     return sorted(set(ask("sinfo", "--noheader", "--all", "--format", "%R").split()))
+
+
+def counts_gpus() -> bool:
+    """Whether any node has GPUs as a generic resource (GRES), which a job can then ask for."""
+    resources = ask("sinfo", "--noheader", "--all", "--format", "%G")
+    return re.search(r"\bgpu\b", resources) is not None

@@ -53,6 +53,7 @@ def _may_be_live(job: str | None) -> bool:
 def file_if_out_of_memory(ticket: Ticket) -> None:
     """Some clusters kill a whole job that exceeds its memory, launcher and all."""
     launch = noted_launch(ticket)
-    if launch and launch.slurm_job and slurm.final_state(launch.slurm_job) == "OUT_OF_MEMORY":
+    # When only the run's step is killed, the job itself may count as FAILED.
+    if launch and launch.slurm_job and "OUT_OF_MEMORY" in slurm.states(launch.slurm_job):
         reason = f"Out of host memory: SLURM ended job {launch.slurm_job}. Raise slurm.mem_mb."
         file_record(ticket, record_of(ticket, Outcome("oom", reason), None))

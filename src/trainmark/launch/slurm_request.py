@@ -10,15 +10,19 @@ from trainmark.study.config import Device
 
 Request = dict[str, int | str]
 
+# The plugin's three names for another cluster than the submitting host's own.
+CLUSTER_RESOURCES = ("cluster", "clusters", "slurm_cluster")
 # Those that a Snakemake profile's default-resources may set for a whole site.
 SITE_RESOURCES = (
     *("slurm_partition", "slurm_account", "qos", "constraint"),
     *("runtime", "mem_mb", "cpus_per_task", "slurm_extra"),
+    *CLUSTER_RESOURCES,
 )
 RESOURCES = (*SITE_RESOURCES, "nodes", "gres", "tasks", "tasks_per_gpu", "mpi")
 
 
-def request_for(device: Device, site: Mapping[str, int | str]) -> Request:
+def request_for(device: Device, site: Mapping[str, int | str], *, gres: bool = True) -> Request:
+    """With no `gres`, the only way to have a node's GPUs is to have the whole node."""
     wish, replicas = device.slurm, device.replicas or 1
     own = {
         "slurm_partition": wish.partition,
@@ -34,8 +38,9 @@ def request_for(device: Device, site: Mapping[str, int | str]) -> Request:
     request: Request = {"cpus_per_task": max(4, 2 * replicas) if device.kind == "gpu" else 4}
     request |= site
     request |= {name: value for name, value in own.items() if value is not None}
-    flags = [str(request.pop("slurm_extra", "")), "--exclusive" if wish.exclusive else ""]
-    if device.kind == "gpu":
+    exclusive = wish.exclusive or (device.kind == "gpu" and not gres)
+    flags = [str(request.pop("slurm_extra", "")), "--exclusive" if exclusive else ""]
+    if device.kind == "gpu" and gres:
         cards = f"{wish.gpu_model}:{replicas}" if wish.gpu_model else str(replicas)
         if re.fullmatch(r"[\w.:]+", cards, re.ASCII):
             request["gres"] = f"gpu:{cards}"

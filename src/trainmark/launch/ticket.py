@@ -27,6 +27,7 @@ class Ticket:
     inputs: list[str] = field(default_factory=list)  # the receipts of its data and image
     slurm: dict[str, int | str] | None = None  # Snakemake resources, if the run is submitted
     earlier_job: str | None = None  # which an invocation that died submitted for this run
+    takes_every_gpu: bool = False  # of its nodes, as the cluster does not hand GPUs out
 
     @property
     def name(self) -> str:
