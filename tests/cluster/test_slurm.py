@@ -1,5 +1,6 @@
 """The workflow on a real SLURM cluster with accounting, so that statuses come from sacct."""
 
+import math
 import os
 import re
 import shlex
@@ -123,12 +124,14 @@ def test_a_requeued_job_resumes_and_trains_as_if_it_had_never_stopped(here, tmp_
 
 
 def test_one_job_outlasts_its_time_limit_and_its_submitter(here):
-    devices = {"cpu": {"kind": "cpu", "slurm": {"minutes": 1}}}
+    # Training must begin within the limit, and a busy machine is slow to import TensorFlow.
+    minutes = math.ceil(os.getloadavg()[0] / os.cpu_count() / 2) or 1
+    devices = {"cpu": {"kind": "cpu", "slurm": {"minutes": minutes}}}
     here.configure(LONG, devices=devices, networks=here.unreliable_network("dawdle"))
     first = here.start(*ON_SLURM)
     first.until(here.checkpoints)
     (job,) = queued()
-    first.until(lambda: is_pending(job))  # it requeued itself before its minute was up
+    first.until(lambda: is_pending(job))  # it requeued itself before its time was up
     first.process.kill()
     first.process.wait()
     second = here.start(*ON_SLURM, "--until", "study")
