@@ -1,5 +1,6 @@
 """The workflow on a real SLURM cluster with accounting, so that statuses come from sacct."""
 
+import json
 import math
 import os
 import re
@@ -57,6 +58,11 @@ def limit_on_queued_jobs(count):
 
 def is_pending(job):
     return slurm("squeue", "--noheader", "--jobs", job, "--format=%T") == "PENDING"
+
+
+def launched_jobs(here):
+    notes = here.study.work.glob("*/launch.json")
+    return [json.loads(note.read_text())["slurm_job"] for note in notes]
 
 
 def release(job):
@@ -181,10 +187,12 @@ def test_no_way_for_a_job_to_end_is_waited_on_for_ever(here):
     (waiting,) = queued("--states=PD")
     ends |= {lost: "NODE_FAIL", late: "TIMEOUT", waiting: "CANCELLED by 0"}
     slurm("scancel", waiting)
-    slurm("scontrol", "update", f"JobId={late}", "TimeLimit=0:01")
     slurm("scontrol", "update", f"JobId={lost}", "Requeue=0")
     slurm("scontrol", "update", "NodeName=n1", "State=DOWN", "Reason=test")
     try:
+        # Once its launcher has read the old limit, or the run would stop itself in time.
+        running.until(lambda: late in launched_jobs(here))
+        slurm("scontrol", "update", f"JobId={late}", "TimeLimit=1")
         output = running.finish(status=1)
     finally:
         slurm("scontrol", "update", "NodeName=n1", "State=RESUME")
