@@ -82,8 +82,7 @@ def test_a_cuda_plugin_that_cannot_start_gives_its_cause(workers, plugin):
     record = workers.finish(workers.job(kind="gpu", **JAX), env=plugin)
     assert record.status == "failed"
     assert "jax sees 0 of 1 GPUs" in record.reason
-    assert "cu" in record.reason.partition("GPUs.")[2].lower()
-    print(record.reason)
+    assert "Unable to load CUDA" in record.reason
 
 
 @pytest.mark.parametrize("device_data_mb", [None, 0], ids=["resident", "streamed"])
