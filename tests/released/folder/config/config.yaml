@@ -1,0 +1,122 @@
+# Every key is explained in README.md beside this file.
+# `trainmark plan` checks this file and shows what would run.
+
+run: [quick] # one or more of the studies below; or `--config run=NAME`
+results: results
+runtime: auto # auto | apptainer | podman | docker | host
+rehearse: false # true: shrink the study to minutes on a CPU, to try it before spending GPU hours
+remeasure: false # true: measure finished runs again; the earlier records stay, out of the tables
+
+# Hardware profiles. One whose hardware is absent is skipped, never run on something else.
+# On a cluster add, for example: slurm: {partition: gpu, gpu_model: a100, mem_mb: 32000}
+devices:
+  # oneDNN's kernels are faster on most networks, but very slow on tiny feature maps.
+  cpu: {kind: cpu, onednn: true}
+  cpu-x2: {kind: cpu, onednn: true, replicas: 2} # logical devices: the multi-GPU code path on any machine
+  gpu: {kind: gpu}
+  multigpu: {kind: gpu, replicas: 2}
+  tpu: {kind: tpu} # every core that it finds
+
+# Built in: fashion-mnist-sample (embedded), fashion-mnist, mnist and cifar-10 (downloaded).
+datasets:
+  # mine: {path: data/photos} # a folder of images by class, or .npz or .npy files
+  long-sequences: # 3 GB
+    synthetic: {shape: [200, 750], classes: 2, train_samples: 5000}
+  sequences-128:
+    synthetic: {shape: [50, 128], train_samples: 1280}
+  sequences-512:
+    synthetic: {shape: [50, 512], train_samples: 1280}
+  sequences-1024:
+    synthetic: {shape: [50, 1024], train_samples: 1280}
+
+# Built in: mlp, mnist-cnn, cnn10, wrn-28-10, gru, lstm-small, lstm-medium, lstm-large, transformer.
+networks:
+  # mine: {source: models/mine.py:build, args: {width: 2}}
+
+studies:
+  quick:
+    description: Two small networks on the embedded sample of Fashion-MNIST.
+    dataset: fashion-mnist-sample
+    grid: {network: [mlp, mnist-cnn], device: [cpu, cpu-x2, gpu], batch: [32, 256]}
+    baseline: {device: cpu}
+    optimizer: {name: adam, learning_rate: 0.001}
+    epochs: 2
+    target_accuracy: 0.7
+    repeats: 3 # one run gives no interval; the report says how many would give 5%
+    seed: 0
+
+  check:
+    description: A few steps on every profile, to prove image, driver, devices and mounts.
+    dataset: fashion-mnist-sample
+    grid: {network: mlp, device: all, batch: 960} # 960 divides by most replica counts
+    steps: 6
+    repeats: 1
+
+  gpu-vs-tpu:
+    description: One GPU, two GPUs and a TPU on CIFAR-10, after koshian2's comparison of 2019.
+    dataset: cifar-10
+    grid:
+      network: [cnn10, wrn-28-10]
+      device: [gpu, multigpu, tpu]
+      batch: [128, 256, 512, 1024, 2048]
+    exclude:
+      - {network: wrn-28-10, device: [gpu, multigpu], batch: [1024, 2048]}
+    baseline: {device: gpu}
+    # The original meant these drops but never made them; `drop_after: []` gives what it ran.
+    optimizer:
+      {name: sgd, learning_rate: 0.1, momentum: 0.9, reference_batch: 128, drop_after: [50, 80]}
+    epochs: 100
+    repeats: 1
+
+  gru-strategy:
+    description: Does entering MirroredStrategy on one device lose the cuDNN kernel?
+    dataset: long-sequences
+    grid:
+      network: gru
+      device: [gpu, cpu]
+      batch: 32
+      strategy: [auto, mirrored]
+      rnn_kernel: [auto, generic]
+      loop: [fit, tuned]
+    baseline: {strategy: auto}
+    optimizer: {name: adam, learning_rate: 0.001}
+    epochs: 1
+    repeats: 3
+
+  lstm-kernels:
+    description: Forward pass and gradients of four stacked LSTM layers, by kernel.
+    dataset: {lstm-small: sequences-128, lstm-medium: sequences-512, lstm-large: sequences-1024}
+    grid:
+      network: [lstm-small, lstm-medium, lstm-large]
+      device: [gpu, cpu]
+      batch: 64
+      rnn_kernel: [cudnn, generic, block]
+    baseline: {rnn_kernel: generic}
+    optimizer: {name: none}
+    warmup_steps: 10
+    steps: 20
+    repeats: 3
+
+  xla-scaling:
+    description: XLA and a second replica on MNIST, after joeyearsley's mnist-xla.
+    dataset: mnist
+    grid: {network: mnist-cnn, device: [gpu, multigpu, cpu, cpu-x2], batch: 512, jit: [false, true]}
+    baseline: {jit: false}
+    optimizer: {name: sgd, learning_rate: 0.1}
+    steps: 1000
+    trace: true
+    repeats: 3
+
+  frameworks:
+    description: The same networks, weights and samples under TensorFlow, JAX and PyTorch.
+    dataset: fashion-mnist-sample
+    grid:
+      network: [mlp, mnist-cnn, transformer]
+      device: [gpu, cpu]
+      batch: 128
+      framework: [tensorflow, jax, torch]
+    baseline: {framework: tensorflow}
+    optimizer: {name: adam, learning_rate: 0.001}
+    epochs: 3
+    target_accuracy: 0.7
+    repeats: 3
