@@ -1,21 +1,23 @@
 """The text of a file, however an editor, a shell or a spreadsheet saved it."""
 
-import codecs
 import re
+
+from charset_normalizer import from_bytes
+
+# Short files say too little to choose among more code pages. Any bytes are valid as the last.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+# Lone zero bytes are what UTF-16 without a byte-order mark adds to Latin letters.
+_INVISIBLE = re.compile(r"[\ufeff\u200b]|(?<!\x00)\x00(?!\x00)")
 
 
 def decode_text(content: bytes) -> str:
-    """Keys, headers and numbers are ASCII, so a legacy code page need not be guessed exactly."""
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif content[:2].count(0) == 1:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
-    else:
-        encoding = "utf-8"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
-    return re.sub("[\ufeff\u200b]", "", text).rstrip("\x00\x1a")
+    # Only validity may count: judged as prose, keys and numbers in UTF-8 lose to other encodings.
+    found = from_bytes(
+        content,
+        steps=1,
+        chunk_size=1,
+        threshold=float("inf"),
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+    )
+    return _INVISIBLE.sub("", str(found.best())).rstrip("\x00\x1a")

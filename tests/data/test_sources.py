@@ -7,6 +7,7 @@ import shutil
 import struct
 import tarfile
 import tempfile
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -28,6 +29,8 @@ from support.datafiles import (
 )
 
 from trainmark.data import limits
+from trainmark.data.cifar import read_cifar
+from trainmark.data.listing import list_source
 from trainmark.errors import UserError
 
 GREY, COLOUR = pictures(), pictures((32, 32, 3))
@@ -110,6 +113,16 @@ def test_cifar_is_read_from_its_archive_or_unpacked(tmp_path, binary):
     assert_same(read(write_files(tmp_path / "unpacked", files), "cifar-10")[1], COLOUR)
 
 
+def test_reading_cifar_holds_no_second_copy_of_it(tmp_path):
+    files = cifar_files(pictures((32, 32, 3), train=1000), binary=True)
+    listing = list_source(write_files(tmp_path, files))
+    tracemalloc.start()
+    arrays = read_cifar(listing)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.6 * arrays["x_train"].nbytes
+
+
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 BINARY, PYTHON = (cifar_files(COLOUR, binary=binary) for binary in (True, False))
 FIRST_BINARY, FIRST_PYTHON = next(iter(BINARY)), next(iter(PYTHON))
@@ -130,10 +143,12 @@ DAMAGE = {
         IDX | {LABELS: idx_bytes(GREY["y_train"][:19])}
     ),
     "no array of train labels": {IMAGES: IDX[IMAGES]},
-    "x_train.npy is cut short": NPY | {"x_train.npy": NPY["x_train.npy"][:-1]},
-    "x_train.npy declares 600,000 GB": NPY | {"x_train.npy": HUGE_NPY},
+    "x_train.npy is damaged or cut short": NPY | {"x_train.npy": NPY["x_train.npy"][:-1]},
+    "x_train.npy holds more than": NPY | {"x_train.npy": NPY["x_train.npy"] * 2},
+    "x_train.npy holds complex128 values": NPY | {"x_train.npy": npy_bytes(np.array([1j]))},
+    "greater than file size": NPY | {"x_train.npy": HUGE_NPY},
     "x_train.npy is damaged": NPY | {"x_train.npy": b""},
-    "x_train.npy holds object values": NPY | {"x_train.npy": npy_bytes(np.array([[1], {}], "O"))},
+    "Python objects in dtype": NPY | {"x_train.npy": npy_bytes(np.array([[1], {}], "O"))},
     "both images.npy and x_train.npy could be x_train": NPY | {"images.npy": b""},
     "it holds arr_0.npy, in no known layout": {"a.npz": zip_bytes({"arr_0.npy": b""})},
     "data_batch_1.bin: it is cut short": BINARY | {FIRST_BINARY: BINARY[FIRST_BINARY][:-1]},
@@ -156,6 +171,11 @@ DAMAGE = {
 @pytest.mark.parametrize("cause", DAMAGE)
 def test_damage_is_named(tmp_path, cause):
     assert cause in refusal(write_files(tmp_path / "data", DAMAGE[cause]))
+
+
+def test_an_npy_file_over_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BYTES", 599)
+    assert "x_train.npy declares" in refusal(write_files(tmp_path, NPY))
 
 
 def test_a_missing_path_is_named(tmp_path):

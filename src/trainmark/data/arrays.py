@@ -4,8 +4,8 @@ import gzip
 import math
 import struct
 import tempfile
-import tokenize
 from pathlib import Path, PurePath
+from tokenize import TokenError
 
 import numpy as np
 
@@ -19,21 +19,19 @@ _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0
 
 
 def read_array_files(listing: Listing, scratch: Path) -> dict[str, Array] | None:
-    candidates = [file for file in listing.files if is_array_file(file)]
     chosen: dict[str, PurePath] = {}
-    for file in candidates:
+    for file in filter(is_array_file, listing.files):
         if name := array_named(file):
             first = chosen.setdefault(name, file)
             if _plain_name(first) != _plain_name(file):
                 raise UserError(f"both {first} and {file} could be {name}. Keep one of them.")
-    if not chosen:
-        return None
     if "x_test" in chosen or "y_test" in chosen:
         chosen = {name: file for name, file in chosen.items() if not name.endswith("_val")}
+    paths = {name.replace("_val", "_test"): listing.root / file for name, file in chosen.items()}
     return {
-        name.replace("_val", "_test"): _read(listing.root / file, scratch)
-        for name, file in chosen.items()
-    }
+        name: read_npy(path) if path.suffix.lower() == ".npy" else read_idx(path, scratch)
+        for name, path in paths.items()
+    } or None
 
 
 def _plain_name(file: PurePath) -> str:
@@ -43,32 +41,19 @@ def _plain_name(file: PurePath) -> str:
     return str(file.parent / file.name.removesuffix(".gz").replace(".", "-"))
 
 
-def _read(path: Path, scratch: Path) -> Array:
-    return read_npy(path) if path.suffix.lower() == ".npy" else read_idx(path, scratch)
-
-
 def read_npy(path: Path) -> Array:
-    layout = np.lib.format
-    with path.open("rb") as stream:
-        try:
-            old = layout.read_magic(stream) == (1, 0)
-            read_header = layout.read_array_header_1_0 if old else layout.read_array_header_2_0
-            shape, fortran_order, dtype = read_header(stream)
-        except (ValueError, TypeError, SyntaxError, MemoryError, tokenize.TokenError) as error:
-            raise UserError(
-                f"{path.name} is damaged or cut short, or was not saved by NumPy. Save it again."
-            ) from error
-        offset = stream.tell()
-    if dtype.kind not in "biufUS" or not dtype.itemsize or min(shape, default=0) < 0:
+    try:
+        array = np.lib.format.open_memmap(path, "r")
+    except (ValueError, TypeError, SyntaxError, OverflowError, MemoryError, TokenError) as error:
         raise UserError(
-            f"{path.name} holds {dtype} values of shape {shape}. Save a plain array of numbers "
-            "(or of str, for labels), with rows padded to one length."
-        )
-    size = _declared_size(path, shape, dtype.itemsize)
-    _check_length(path, size, path.stat().st_size - offset)
-    if not size:
-        return np.empty(shape, dtype)
-    return np.memmap(path, dtype, "r", offset, shape, "F" if fortran_order else "C")
+            f"{path.name} is damaged or cut short, or is not a plain NumPy array ({error}). "
+            "Save it again, with rows padded to one length."
+        ) from error
+    if array.dtype.kind not in "biufUS" or not array.itemsize:
+        raise UserError(f"{path.name} holds {array.dtype} values. Save numbers, or str for labels.")
+    size = _declared_size(path, array.shape, array.itemsize)
+    _check_length(path, size, path.stat().st_size - array.offset)
+    return array
 
 
 def read_idx(path: Path, scratch: Path) -> Array:

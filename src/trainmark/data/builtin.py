@@ -18,10 +18,10 @@ _CIFAR = "6d958be074577803d12ecdefd02955f39262c83c16fe9348329d7fe0b5c001ce"
 _CIFAR_BINARY = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
 
 _FASHION_FILES = {
-    "train-images": "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
-    "train-labels": "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
-    "t10k-images": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
-    "t10k-labels": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+    "train-images-idx3": "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+    "train-labels-idx1": "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+    "t10k-images-idx3": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+    "t10k-labels-idx1": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
 }
 
 
@@ -40,11 +40,6 @@ class Builtin:
     archives: tuple[str, ...] = ()  # SHA-256 of each file known to hold exactly this data
 
 
-def _idx_download(part: str, sha256: str) -> Download:
-    rank = 3 if part.endswith("images") else 1
-    return Download(f"{part}-idx{rank}-ubyte.gz", sha256, (_KERAS,))
-
-
 BUILTINS = {
     builtin.spec.name: builtin
     for builtin in (
@@ -54,7 +49,10 @@ BUILTINS = {
         ),
         Builtin(
             DataSpec("fashion-mnist", _FASHION, (28, 28, 1), 10, 60_000, 10_000),
-            downloads=tuple(_idx_download(*item) for item in _FASHION_FILES.items()),
+            downloads=tuple(
+                Download(f"{part}-ubyte.gz", sha256, (_KERAS,))
+                for part, sha256 in _FASHION_FILES.items()
+            ),
         ),
         Builtin(
             DataSpec("mnist", _MNIST, (28, 28, 1), 10, 60_000, 10_000),

@@ -7,7 +7,7 @@ import numpy as np
 
 from trainmark.data.store import Array, Pieces, row_slices, shuffled
 from trainmark.errors import UserError
-from trainmark.study.config import Dataset
+from trainmark.sections import Dataset
 
 Arrays = Mapping[str, Array]
 
@@ -149,9 +149,7 @@ def _whole_values(array: Array) -> bool:
 def _numbered(arrays: Arrays) -> Arrays:
     """Class names in sorted order; names that are all numbers sort as numbers."""
     texts = {
-        name: [
-            label.decode("latin1") if isinstance(label, bytes) else label for label in y.tolist()
-        ]
+        name: (np.char.decode(y, "latin1") if y.dtype.kind == "S" else y).tolist()
         for name, y in arrays.items()
     }
     names = sorted(set(texts["y_train"]))
@@ -191,10 +189,7 @@ def _rows(inputs: Arrays, entry: Dataset) -> dict[str, tuple[str, Array]]:
     """For each split, the saved split that it comes from and its rows there."""
     count = len(inputs["x_train"])
     if "x_test" in inputs:
-        return {
-            "train": ("train", np.arange(count)),
-            "test": ("test", np.arange(len(inputs["x_test"]))),
-        }
+        return {name[2:]: (name[2:], np.arange(len(x))) for name, x in inputs.items()}
     held_out = max(1, round(count * entry.test_fraction)) if entry.test_fraction else 0
     if held_out >= count:
         raise UserError(

@@ -24,8 +24,12 @@ def read_cifar(listing: Listing) -> dict[str, Array] | None:
         raise UserError(f"CIFAR-10's {', '.join(missing)} is missing. Unpack its archive again.")
     arrays = {}
     for split, names in _BATCHES.items():
-        planes, labels = zip(*(_read_batch(paths[name]) for name in names), strict=True)
-        arrays[f"x_{split}"] = np.concatenate(planes).reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        pixels, labels = bytearray(), []  # it grows in place, where joining would copy the whole
+        for planes, numbers in map(_read_batch, (paths[name] for name in names)):
+            pixels += planes.tobytes()
+            labels.append(numbers)
+        images = np.frombuffer(pixels, np.uint8).reshape(-1, 3, 32, 32)
+        arrays[f"x_{split}"] = images.transpose(0, 2, 3, 1)
         arrays[f"y_{split}"] = np.concatenate(labels)
     return arrays
 
@@ -46,7 +50,7 @@ def _binary_batch(content: bytes) -> tuple[Array, Array]:
             "Unpack the archive again."
         )
     rows = np.frombuffer(content, np.uint8).reshape(-1, 1 + _PIXELS)
-    return rows[:, 1:], rows[:, 0]
+    return rows[:, 1:], rows[:, 0].copy()
 
 
 def _python_batch(content: bytes) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ from trainmark.data.limits import check_size
 from trainmark.data.listing import Listing, list_source
 from trainmark.errors import UserError, suggestion
 from trainmark.files import write_atomically
-from trainmark.study.config import Dataset, Synthetic
+from trainmark.sections import Dataset, Synthetic
 from trainmark.study.spec import DataSpec
 
 BUILTIN = tuple(BUILTINS)
@@ -28,7 +28,9 @@ _ARRAYS = ("x_train", "y_train", "x_test", "y_test")
 def describe(name: str, entry: Dataset | None, cache: Path) -> DataSpec:
     """Never downloads. A user's files are read and checked only when they have changed."""
     if entry is None:
-        return _builtin(name).spec
+        if name not in BUILTINS:
+            raise UserError(f"unknown dataset '{name}'. {suggestion(name, BUILTIN)}")
+        return BUILTINS[name].spec
     with _naming(name, entry.path):
         if entry.synthetic:
             if unused := sorted(entry.model_dump(exclude={"synthetic"}, exclude_defaults=True)):
@@ -52,20 +54,17 @@ def prepare(name: str, entry: Dataset | None, cache: Path) -> Path:
     if entry and entry.path is not None:
         with _naming(name, entry.path):
             return data_folder(cache, _local_spec(name, entry, cache, stored=True).digest)
+    from trainmark.data.store import write_arrays
+    from trainmark.data.synthetic import synthetic_arrays
+
     with _naming(name, None), _scratch(cache) as scratch:
         if not _whole(folder):  # unless another process made it while this one waited
             if entry and entry.synthetic:
-                _write_synthetic(entry.synthetic, scratch / "arrays")
+                write_arrays(scratch / "arrays", synthetic_arrays(entry.synthetic))
             else:
-                _write_builtin(_builtin(name), cache, scratch)
+                _write_builtin(BUILTINS[name], cache, scratch)
             _publish(scratch / "arrays", folder)
     return folder
-
-
-def _builtin(name: str) -> Builtin:
-    if name not in BUILTINS:
-        raise UserError(f"unknown dataset '{name}'. {suggestion(name, BUILTIN)}")
-    return BUILTINS[name]
 
 
 def _write_builtin(builtin: Builtin, cache: Path, scratch: Path) -> None:
@@ -92,13 +91,6 @@ def _synthetic_spec(name: str, settings: Synthetic) -> DataSpec:
     vocabulary = settings.vocabulary if settings.dtype == "int32" else None
     defining = [shape, settings.dtype, settings.classes, *samples, settings.seed, vocabulary]
     return DataSpec(name, _digest("synthetic", *defining), shape, settings.classes, *samples)
-
-
-def _write_synthetic(settings: Synthetic, target: Path) -> None:
-    from trainmark.data.store import write_arrays
-    from trainmark.data.synthetic import synthetic_arrays
-
-    write_arrays(target, synthetic_arrays(settings))
 
 
 def _local_spec(name: str, entry: Dataset, cache: Path, *, stored: bool) -> DataSpec:

@@ -12,7 +12,7 @@ from trainmark.data.listing import Listing, list_source
 from trainmark.data.store import Array, write_arrays
 from trainmark.errors import UserError
 from trainmark.files import file_digest
-from trainmark.study.config import Dataset
+from trainmark.sections import Dataset
 from trainmark.study.spec import DataSpec
 
 

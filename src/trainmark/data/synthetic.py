@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainmark.data.store import PIECE_VALUES, Array, Pieces
-from trainmark.study.config import Synthetic
+from trainmark.sections import Synthetic
 
 
 def synthetic_arrays(settings: Synthetic) -> dict[str, Pieces]:

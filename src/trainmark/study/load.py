@@ -9,7 +9,9 @@ from pydantic_core import ErrorDetails
 
 from trainmark.errors import UserError, suggestion
 from trainmark.paths import ASSETS, CONFIG_FILE
-from trainmark.study.config import LENGTHS, Config, tidy_key
+from trainmark.sections import tidy_key
+from trainmark.study.arguments import AS_TYPED
+from trainmark.study.config import LENGTHS, Config
 from trainmark.study.yaml_file import parse_yaml, read_yaml
 
 # A later layer that sets one of these replaces the earlier layer's choice among them.
@@ -21,7 +23,9 @@ def load_config(files: Sequence[Path] = (), overrides: Mapping[str, Any] | None 
     """The folder's config (or else the shipped one), then `files`, then `overrides`."""
     base = CONFIG_FILE if CONFIG_FILE.is_file() else ASSETS / CONFIG_FILE
     raw: dict[str, Any] = {}
-    for layer in (*(read_yaml(Path(path)) for path in (base, *files)), overrides or {}):
+    overrides = dict(overrides or {})
+    typed = parse_overrides(overrides.pop(AS_TYPED, ()))
+    for layer in (*(read_yaml(Path(path)) for path in (base, *files)), overrides, typed):
         raw = _merged(raw, layer)
     try:
         return Config.model_validate(raw)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from trainmark.data import datasets
 from trainmark.paths import StudyFolder
-from trainmark.study.config import Dataset, Device, Synthetic
+from trainmark.sections import Dataset, Synthetic
+from trainmark.study.config import Device
 from trainmark.study.spec import DataSpec, RunSpec, Training
 from trainmark.study.study import Study
 
@@ -23,7 +24,7 @@ def rehearsal_of(study: Study, cache: Path) -> Study:
     sizes = sorted({spec.cell.batch for spec in specs})
     batches = {size: BATCH_UNIT * rank for rank, size in enumerate(sizes, start=1)}
     largest = max(batches.values())
-    any_size = all(_is_builtin(spec) for spec in study.specs)
+    any_size = not any(spec.network.digest or spec.network.application for spec in study.specs)
     entries: dict[str, Dataset | None] = {}
     data: dict[DataSpec, DataSpec] = {}
     for full in dict.fromkeys(spec.data for spec in study.specs):
@@ -85,11 +86,6 @@ def _stand_in(device: Device) -> Device:
         replicas=2 if several else 1,
         image=device.image if device.kind == "cpu" else None,
     )
-
-
-def _is_builtin(spec: RunSpec) -> bool:
-    network = spec.network
-    return not (network.digest or network.application)
 
 
 def _small_dataset(

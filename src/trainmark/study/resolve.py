@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 
 from trainmark.data import datasets
@@ -13,20 +12,20 @@ from trainmark.study.config import Config, StudyConfig
 from trainmark.study.grid import expand, known_name
 from trainmark.study.rehearsal import rehearsal_of
 from trainmark.study.sources import identify
-from trainmark.study.spec import DataSpec, NetworkSpec, Optimizer, RunSpec, Training
+from trainmark.study.spec import NetworkSpec, Optimizer, RunSpec, Training
 from trainmark.study.study import Study
 
 _DEFAULT_RATES = {"sgd": 0.01, "adam": 0.001, "none": 0.0}
 
 
 def resolve_studies(config: Config) -> list[Study]:
-    studies = []
+    studies, cache = [], Path(config.cache).expanduser()
     for name in dict.fromkeys(
         known_name(name, config.studies, "run", "study") for name in config.run
     ):
         with _within(f"study '{name}'"):
-            study = _resolve(name, config)
-            studies.append(rehearsal_of(study, _cache(config)) if config.rehearse else study)
+            study = _resolve(name, config, cache)
+            studies.append(rehearsal_of(study, cache) if config.rehearse else study)
     return studies
 
 
@@ -38,11 +37,7 @@ def _within(place: str) -> Iterator[None]:
         raise UserError(f"{place}, {error}") from error
 
 
-def _cache(config: Config) -> Path:
-    return Path(config.cache).expanduser()
-
-
-def _resolve(name: str, config: Config) -> Study:
+def _resolve(name: str, config: Config, cache: Path) -> Study:
     settings = config.studies[name]
     known_networks = list(dict.fromkeys([*config.networks, *catalog.BUILTIN]))
     grid = expand(settings, config.devices, known_networks)
@@ -54,14 +49,18 @@ def _resolve(name: str, config: Config) -> Study:
                 networks[network], source = identify(config.networks[network])
             if source:
                 sources[network] = source
-    data = _data_by_network(settings, list(networks), known_networks, config)
+    written = _dataset_names(settings, list(networks), known_networks)
+    data = {}
+    for dataset in dict.fromkeys(written.values()):
+        known = known_name(dataset, [*config.datasets, *datasets.BUILTIN], "dataset", "dataset")
+        data[dataset] = datasets.describe(known, config.datasets.get(known), cache)
     training = _training(settings)
     shapes = {device: profile.shape for device, profile in config.devices.items()}
     specs = tuple(
         RunSpec(
             cell,
             shapes[cell.device],
-            data[cell.network],
+            data[written[cell.network]],
             training,
             networks[cell.network],
             settings.seed,
@@ -82,23 +81,13 @@ def _resolve(name: str, config: Config) -> Study:
     )
 
 
-def _data_by_network(
-    settings: StudyConfig, networks: list[str], known_networks: list[str], config: Config
-) -> dict[str, DataSpec]:
-    @cache
-    def described(written: str) -> DataSpec:
-        name = known_name(written, [*config.datasets, *datasets.BUILTIN], "dataset", "dataset")
-        return datasets.describe(name, config.datasets.get(name), _cache(config))
-
+def _dataset_names(settings: StudyConfig, networks: list[str], known: list[str]) -> dict[str, str]:
     if isinstance(settings.dataset, str):
-        return dict.fromkeys(networks, described(settings.dataset))
-    chosen = {
-        known_name(network, known_networks, "dataset", "network"): dataset
-        for network, dataset in settings.dataset.items()
-    }
+        return dict.fromkeys(networks, settings.dataset)
+    chosen = {known_name(n, known, "dataset", "network"): d for n, d in settings.dataset.items()}
     if missing := [network for network in networks if network not in chosen]:
         raise UserError(f"dataset: there is none for network '{missing[0]}'. Add one.")
-    return {network: described(chosen[network]) for network in networks}
+    return {network: chosen[network] for network in networks}
 
 
 def _training(settings: StudyConfig) -> Training:
