@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -249,3 +250,15 @@ def test_measured_cells_stay_beside_imported_ones(bring, folder, has_manifest):
     rows = bring({"a.csv": LOG}, "Network=mlp", "device=GPU", "batch=32")
     assert sorted((row["device"], row["runs"]) for row in rows) == [("gpu", "1"), ("gpu", "2")]
     assert read_manifest(folder).baseline == ({"batch": 32} if has_manifest else {})
+
+
+def test_a_new_format_needs_only_a_line_in_the_registry(bring, monkeypatch):
+    def read_mine(text, chosen):
+        table = pd.DataFrame({"val_loss": text.split()[1:]}, index=["first", "second"])
+        table.attrs = {"layout": "mine", "notes": []}
+        return table
+
+    mine = formats.Format((".mine",), "LOSSES", read_mine)
+    monkeypatch.setattr(formats, "FORMATS", [*formats.FORMATS, mine])
+    (row,) = bring({"by-its-start.txt": "LOSSES 4 2", "by-its-suffix.mine": "- 3 1"}, *AXES)
+    assert (row["runs"], row["loss"]) == ("2", "1.5")

@@ -1,16 +1,17 @@
 """A study folder's records, sorted into the rows of its tables."""
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
+from trainmark.analysis.grouping import distinct, grouped
 from trainmark.analysis.run import Run, measure
 from trainmark.errors import UserError
 from trainmark.paths import StudyFolder
 from trainmark.records.manifest import Entry, Manifest, read_manifest
 from trainmark.records.read import current, read_shelf
-from trainmark.records.record import Record
+from trainmark.records.record import Machine, Record
 from trainmark.study.cell import Cell
 from trainmark.study.spec import Shape
 
@@ -82,7 +83,10 @@ def load_results(folder: StudyFolder) -> Results:
         if key not in entries and (not entries or records[0].origin)
     ]
     entries |= {entry.key: entry for entry in sorted(unlisted, key=lambda e: astuple(e.cell))}
-    manifest = _named(manifest or _plain_manifest(folder, stored))
+    manifest = manifest or plain_manifest(folder, stored)
+    # Every table carries the name, so a rehearsal's must say what it is.
+    if manifest.rehearsal and "rehearsal" not in manifest.name:
+        manifest = replace(manifest, name=f"{manifest.name}-rehearsal")
     cells = [
         row
         for entry in entries.values()
@@ -100,16 +104,9 @@ def _not_a_study(folder: StudyFolder) -> str:
     return f"{folder.root} has no study.json and no records under runs/. {hint}"
 
 
-def _plain_manifest(folder: StudyFolder, stored: list[Record]) -> Manifest:
+def plain_manifest(folder: StudyFolder, stored: list[Record]) -> Manifest:
     rehearsal = any(record.spec.rehearsal for record in stored)
     return Manifest(name=folder.root.resolve().name, rehearsal=rehearsal)
-
-
-def _named(manifest: Manifest) -> Manifest:
-    """Every table carries the name, so a rehearsal's must say what it is."""
-    if manifest.rehearsal and "rehearsal" not in manifest.name:
-        return replace(manifest, name=f"{manifest.name}-rehearsal")
-    return manifest
 
 
 def _rows(entry: Entry, records: list[Record], target: float | None) -> list[CellRuns]:
@@ -128,15 +125,13 @@ def _rows(entry: Entry, records: list[Record], target: float | None) -> list[Cel
 
 def _by_hardware(records: list[Record]) -> dict[str | None, list[Record]]:
     """One GPU model splits further by the CPU that feeds it."""
-    cpus = defaultdict(set)
-    for machine in (record.machine for record in records):
-        if machine.cpu:
-            cpus[machine.hardware].add(machine.cpu)
-    groups: dict[str | None, list[Record]] = defaultdict(list)
-    for record in records:
-        hardware, cpu = record.machine.hardware, record.machine.cpu
-        several = hardware and cpu and len(cpus[hardware]) > 1
-        groups[f"{hardware} with {cpu}" if several else hardware].append(record)
+    cpus = distinct({record.machine.hardware: record.machine.cpu or None} for record in records)
+
+    def model(machine: Machine) -> str | None:
+        several = machine.hardware and machine.cpu and len(cpus[machine.hardware]) > 1
+        return f"{machine.hardware} with {machine.cpu}" if several else machine.hardware
+
+    groups = grouped((model(record.machine), record) for record in records)
     # A run that crashed before it saw its hardware has no timing to pool.
     if len(groups) == 2 and None in groups and not any(r.timing.window_s for r in groups[None]):
         return {next(filter(None, groups)): records}
@@ -147,13 +142,10 @@ def _with_variants(cells: list[CellRuns]) -> list[CellRuns]:
     def source(row: CellRuns) -> str:
         return ", ".join(filter(None, [row.hardware, "imported" * row.imported]))
 
-    sources = defaultdict(set)
-    for row in cells:
-        if source(row):
-            sources[row.cell.device].add(source(row))
+    sources = distinct({row.cell.device: source(row) or None} for row in cells)
+    mixed = {device for device in sources if len(sources[device]) > 1}
     named = [
-        replace(row, variant=source(row)) if len(sources[row.cell.device]) > 1 else row
-        for row in cells
+        replace(row, variant=source(row)) if row.cell.device in mixed else row for row in cells
     ]
     twins = Counter(row.name for row in named)
     return [

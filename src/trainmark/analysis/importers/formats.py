@@ -1,12 +1,17 @@
 """Telling from a file's content which reader it needs."""
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
 
 from trainmark.analysis.importers.delimited import read_delimited
 from trainmark.analysis.importers.settings import Columns
 from trainmark.analysis.importers.structured import read_json, read_pickle
-from trainmark.analysis.importers.table import Table
 from trainmark.errors import UserError
 from trainmark.files import read_at_most
 from trainmark.text import decode_text
@@ -19,6 +24,22 @@ _OTHER_FORMATS = {
     b"\x93NUMPY": "a NumPy file. Save the history with json.dump",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file with git lfs pull",
 }
+
+
+@dataclass(frozen=True)
+class Format:
+    """A file is of this format if it has one of the suffixes, or begins with the pattern."""
+
+    suffixes: tuple[str, ...]
+    start: bytes | str  # as text, if `read` takes text
+    read: Callable[[Any, Columns], pd.DataFrame]
+
+
+# The first that fits reads the file. If none does, it is a table in text.
+FORMATS = [
+    Format((".pkl", ".pickle"), rb"\x80", read_pickle),
+    Format((".json",), r"\s*(\{|\[\s*\{)", read_json),
+]
 
 
 def read_content(path: Path) -> bytes:
@@ -34,15 +55,19 @@ def read_content(path: Path) -> bytes:
     return content
 
 
-def read_table(content: bytes, suffix: str, chosen: Columns) -> Table:
+def read_table(content: bytes, suffix: str, chosen: Columns) -> pd.DataFrame:
+    """Values as the file has them, by their place in it, such as "line 7".
+
+    Its `attrs` hold the `layout`, `notes` on what was left out, and any dates.
+    """
     for start, what in _OTHER_FORMATS.items():
         if content.startswith(start):
             raise UserError(f"it is {what}.")
     if not content.strip():
         raise UserError("it is empty. Copy it again.")
-    if content.startswith(b"\x80") or suffix.lower() in (".pkl", ".pickle"):
-        return read_pickle(content, chosen)
-    text = decode_text(content)
-    if suffix.lower() == ".json" or re.match(r"\s*(\{|\[\s*\{)", text):
-        return read_json(text, chosen)
-    return read_delimited(text, chosen)
+    text = cache(decode_text)
+    for kind in FORMATS:
+        source: Any = content if isinstance(kind.start, bytes) else text(content)
+        if suffix.lower() in kind.suffixes or re.match(kind.start, source):
+            return kind.read(source, chosen)
+    return read_delimited(text(content), chosen)

@@ -2,26 +2,25 @@
 
 import json
 from collections import Counter
-from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from trainmark.analysis.importers.headers import plain, quantity_of
 from trainmark.analysis.importers.settings import Columns
-from trainmark.analysis.importers.table import Row, Table
 from trainmark.data.pickles import load_plain
 from trainmark.errors import UserError
 
 _EXPECTED = "Save a mapping from names to lists with one value an epoch, as History.history is."
 
 
-def read_pickle(content: bytes, chosen: Columns) -> Table:
+def read_pickle(content: bytes, chosen: Columns) -> pd.DataFrame:
     return _table("pickle", load_plain(content), chosen)
 
 
-def read_json(text: str, chosen: Columns) -> Table:
+def read_json(text: str, chosen: Columns) -> pd.DataFrame:
     try:
         stored = json.loads(text, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
@@ -43,7 +42,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _table(layout: str, stored: Any, chosen: Columns) -> Table:
+def _table(layout: str, stored: Any, chosen: Columns) -> pd.DataFrame:
     if isinstance(stored, dict) and isinstance(stored.get("history"), dict | list):
         stored = stored["history"]
     if isinstance(stored, list) and all(isinstance(row, dict) for row in stored):
@@ -58,18 +57,21 @@ def _table(layout: str, stored: Any, chosen: Columns) -> Table:
     for key, value in stored.items():
         name = str(key)
         if plain(name) in ("trainbegin", "trainend"):
-            dates[plain(name)] = _date(name, value)
+            dates[plain(name)] = None if value is None else _date(name, value)
         elif quantity_of(name, chosen) and (values := _listed(value)):
             columns[name] = values
         else:
             notes.append(name)
-    _check_lengths(columns)
-    rows = [
-        Row(f"entry {number}", list(values))
-        for number, values in enumerate(zip(*columns.values(), strict=True), 1)
-    ]
-    table = Table(layout, list(columns), rows, notes=notes)
-    return replace(table, began=dates.get("trainbegin"), ended=dates.get("trainend"))
+    lengths = {len(values): name for name, values in columns.items()}
+    if len(lengths) > 1:
+        found = " and ".join(f"'{name}' has {length}" for length, name in lengths.items())
+        raise UserError(
+            f"its lists differ in length: {found} values, so their epochs cannot be told. "
+            "Put null at the epochs where a value was not measured."
+        )
+    table = pd.DataFrame(columns, dtype=object).rename(lambda row: f"entry {row + 1}")
+    table.attrs.update(dates, layout=layout, notes=notes)
+    return table
 
 
 def _listed(value: Any) -> list[object] | None:
@@ -80,22 +82,12 @@ def _listed(value: Any) -> list[object] | None:
     return list(value) if isinstance(value, list | tuple) else None
 
 
-def _date(name: str, value: object) -> datetime | None:
-    if value is None or isinstance(value, datetime):
-        return value
+def _date(name: str, value: object) -> str:
     try:
-        return datetime.fromisoformat(str(value).strip())
+        moment = datetime.fromisoformat(str(value).strip())
     except ValueError as error:
         raise UserError(
             f"its {name} is not a date. Write it as 2019-01-31T14:00:00, or remove it."
         ) from error
-
-
-def _check_lengths(columns: dict[str, list[object]]) -> None:
-    lengths = {len(values): name for name, values in columns.items()}
-    if len(lengths) > 1:
-        found = " and ".join(f"'{name}' has {length}" for length, name in lengths.items())
-        raise UserError(
-            f"its lists differ in length: {found} values, so their epochs cannot be told. "
-            "Put null at the epochs where a value was not measured."
-        )
+    aware = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return aware.isoformat(timespec="milliseconds")
