@@ -1,6 +1,6 @@
 """Everything that is made from a study folder. The same records give the same bytes.
 
-Plotting takes seconds to import, so only the functions that draw import it.
+Plotting and pandas are slow to import, so only the functions that need them import them.
 """
 
 import gc
@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from trainmark.analysis.load import load_results
 from trainmark.analysis.summary import Summary, summarise
-from trainmark.analysis.tables.csv_files import write_csv_files
 from trainmark.analysis.tables.display import paper_table, summary_table
 from trainmark.analysis.tables.latex import latex, numbers
 from trainmark.analysis.tables.markdown import markdown
@@ -38,17 +37,17 @@ def write_tables(folder: StudyFolder) -> None:
         _write_tables(summary, folder)
 
 
-def write_figures(folder: StudyFolder) -> None:
+def write_figures(folder: StudyFolder) -> "list[Picture]":
     with _rendering(folder) as summary:
-        _write_figures(summary, folder)
+        return _write_figures(summary, folder)
 
 
-def write_report(folder: StudyFolder) -> None:
-    """It draws its own figures, as those on the disk may be older than the records."""
+def write_report(folder: StudyFolder, drawn: "list[Picture] | None" = None) -> None:
+    """It never takes the figures on the disk, which may be older than the records."""
     from trainmark.analysis.figures.catalogue import pictures
 
     with _rendering(folder) as summary:
-        _write_report(summary, pictures(summary, ["png"]), folder)
+        _write_report(summary, pictures(summary, ["png"]) if drawn is None else drawn, folder)
 
 
 def print_summary(folder: StudyFolder) -> None:
@@ -84,6 +83,8 @@ def _read(folder: StudyFolder) -> Summary:
 
 
 def _write_tables(summary: Summary, folder: StudyFolder) -> None:
+    from trainmark.analysis.tables.csv_files import write_csv_files
+
     write_csv_files(summary, folder.tables)
     write_atomically(folder.tables / "summary.md", markdown(summary_table(summary)))
     write_atomically(folder.tables / "summary.tex", latex(paper_table(summary)))

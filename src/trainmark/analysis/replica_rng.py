@@ -1,11 +1,12 @@
 """The table of the replica-rng study: what each kind of generator draws on two replicas."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import msgspec
+import pandas as pd
 
-from trainmark.analysis.tables.csv_files import csv_line
+from trainmark.analysis.tables.csv_files import write_frame
 from trainmark.analysis.tables.display import Column, Field, Table
 from trainmark.analysis.tables.latex import latex
 from trainmark.analysis.tables.markdown import markdown
@@ -45,9 +46,8 @@ def write_table(observed: Path, folder: StudyFolder) -> None:
     ]
     notes = ["Reproduced: a second process drew the same numbers.", f"Observed with {software}."]
     table = Table(folder.root.resolve().name, columns, notes)
-    lines = [csv_line(["generator", "replicas", "reproduced", "detail", "software"])]
-    lines += [csv_line([*vars(case).values(), software]) for case in seen.cases]
-    write_atomically(folder.tables / "summary.csv", "".join(lines))
+    cases = pd.DataFrame(seen.cases, columns=[field.name for field in fields(Case)], dtype=object)
+    write_frame(cases.assign(software=software), folder.tables / "summary.csv")
     write_atomically(folder.tables / "summary.md", markdown(table))
     write_atomically(folder.tables / "summary.tex", latex(table.narrow()))
     print_table(table.narrow())

@@ -7,9 +7,19 @@ from matplotlib.text import Text
 from support.grids import grid_with_gaps, kernel_grid, small_grid
 from support.records import make_fingerprint, make_imported, make_record, make_study
 
-from trainmark.analysis.figures.canvas import COLUMN_IN, LOOKS, PAGE_IN, paper_style
+from trainmark.analysis.figures import catalogue
+from trainmark.analysis.figures.canvas import (
+    COLUMN_IN,
+    LOOKS,
+    PAGE_IN,
+    Drawing,
+    new_figure,
+    paper_style,
+)
 from trainmark.analysis.figures.catalogue import drawings
+from trainmark.analysis.figures.quantities import Quantity
 from trainmark.analysis.load import load_results
+from trainmark.analysis.outputs import render
 from trainmark.analysis.summary import summarise
 from trainmark.records.manifest import Layout
 
@@ -139,3 +149,17 @@ def test_a_grid_too_large_to_draw_says_so(tmp_path):
     assert list(figures) == ["throughput", "step-time"]
     assert len(figures["throughput"].axes) == 6
     assert any("too large to draw whole" in text for text in words(figures["throughput"]))
+
+
+def test_a_new_figure_needs_only_a_line_in_the_registry(tmp_path, monkeypatch):
+    def draw_mine(quantity, summary, plan):
+        figure = new_figure(COLUMN_IN, 2)
+        figure.add_subplot().plot([quantity.value(row).value for row in summary.rows])
+        yield Drawing(quantity.name, quantity.caption, figure)
+
+    mine = Quantity("mine", "Time (s)", "A caption of mine.", lambda row: row.compile_s)
+    monkeypatch.setattr(catalogue, "FIGURES", [(draw_mine, mine)])
+    folder = make_study(tmp_path, [make_record()])
+    render(folder)
+    assert sorted(path.name for path in folder.figures.iterdir()) == ["mine.pdf", "mine.png"]
+    assert "A caption of mine." in folder.report.read_text()

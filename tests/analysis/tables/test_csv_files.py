@@ -124,3 +124,8 @@ def test_text_stays_text_in_a_spreadsheet(tmp_path):
     reason = '@SUM(A1), "quoted"\r\nand more'
     (row,) = written(tmp_path, [make_untimed("failed", reason)], labels={"mlp": "=1+1"})
     assert (row["label"], row["reason"]) == ("'=1+1, cpu, batch 32", f"'{reason}")
+
+
+def test_a_progress_bar_in_a_reason_does_not_end_its_row(tmp_path):
+    (row,) = written(tmp_path, [make_untimed("failed", "10%\r20%")], table="runs")
+    assert row["reason"] == "10%\r20%"

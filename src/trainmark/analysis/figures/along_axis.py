@@ -11,11 +11,12 @@ from trainmark.analysis.figures import canvas
 from trainmark.analysis.figures.arrangement import Arrangement, group
 from trainmark.analysis.figures.canvas import Look
 from trainmark.analysis.figures.quantities import CUT, UNEQUAL, Quantity
-from trainmark.analysis.figures.scales import Scale, needs_log, scale_for
+from trainmark.analysis.figures.scales import Scale
+from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import level
-from trainmark.analysis.statistics import Estimate
 from trainmark.analysis.summary import Row
 
+Point = tuple[float, Row]  # with its place along x
 # Gaps are marked in a shaded strip under the scale, where they cannot be read as values.
 _STRIP = 0.1
 _GAP_MARKERS = {
@@ -41,18 +42,15 @@ def draw_along_axis(
     columns = canvas.columns_for(len(panels), len(group(rows, panel_axes[-1:])), most=3)
     figure, axes = canvas.new_panels(titles, columns, plan.labels.axis(x), quantity.label)
     values = [[value for row in panel if (value := quantity.value(row))] for panel in panels]
-    log = quantity.always_log or (
-        quantity.from_zero and any(needs_log(e.value for e in found) for found in values)
-    )
-    reference = [Estimate(quantity.reference)] if quantity.reference else []
     gaps = dict.fromkeys(filter(None, map(quantity.gap, rows)))
     coloured = plan.colour not in (None, x)
     legend = plan.legend(rows) if coloured else {}
     places = _places(rows, x)
+    names = [plan.labels.value(alike[0].of, x) for alike in group(rows, [x])]
     offsets = _offsets(list(legend) or [canvas.NEUTRAL], places)
+    line = "-" if x == "batch" else ""
     cut = False
-    for ax, panel, found in zip(axes, panels, values, strict=True):
-        scale = scale_for([*found, *reference] or [Estimate(1)], log, quantity.from_zero)
+    for ax, panel, found, scale in zip(axes, panels, values, quantity.scales(values), strict=True):
         scale.apply(ax, "y", most_ticks=8, spare=_STRIP if gaps else 0)
         cut |= any(map(scale.cuts, found))
         if not found:
@@ -61,54 +59,38 @@ def draw_along_axis(
             ax.axhspan(ax.get_ylim()[0], scale.low, color=canvas.PALE, linewidth=0, zorder=0)
         if quantity.reference and found:
             ax.axhline(quantity.reference, color=canvas.GREY, linewidth=0.6, linestyle="--")
-        _label_x(ax, rows, x, places, plan, figure.get_figwidth() / columns - 0.7)
+        _label_x(ax, x, list(places.values()), names, figure.get_figwidth() / columns - 0.7)
         for series in group(panel, [plan.colour] if plan.colour and coloured else []):
             look = plan.look(series[0]) if coloured else canvas.NEUTRAL
             points = [(places[level(row.of, x)] + offsets[look], row) for row in series]
             points.sort(key=lambda point: point[0])
-            _draw_series(ax, points, quantity, scale, look, joined=x == "batch")
+            _draw_series(ax, points, quantity, scale, look, line)
     if slanted := [text for text in axes[0].get_xticklabels() if text.get_rotation()]:
         drop_in = max(len(text.get_text()) for text in slanted) * canvas.CHARACTER_IN * 0.65
         figure.set_figheight(figure.get_figheight() + drop_in * math.ceil(len(axes) / columns))
-    keys = [
-        canvas.key(name, look, line="-" if x == "batch" else "") for look, name in legend.items()
-    ]
+    keys = [canvas.key(name, look, line) for look, name in legend.items()]
     keys += [canvas.key(gap, Look(canvas.GREY, _GAP_MARKERS[gap]), hollow=True) for gap in gaps]
     unequal = any(quantity.unequal(row) and quantity.value(row) for row in rows)
     return canvas.finish(figure, keys, notes + [UNEQUAL] * unequal + [CUT] * cut)
 
 
 def _draw_series(
-    ax: Axes,
-    points: list[tuple[float, Row]],
-    quantity: Quantity,
-    scale: Scale,
-    look: Look,
-    joined: bool,
+    ax: Axes, points: list[Point], quantity: Quantity, scale: Scale, look: Look, line: str
 ) -> None:
     values = [(place, quantity.value(row)) for place, row in points]
-    ax.plot(
-        [place for place, _ in values],
-        [value.value if value else math.nan for _, value in values],
-        linestyle="-" if joined else "",
-        **canvas.marker_style(look),
-    )
-    whiskers = [(place, *scale.whisker(e)) for place, e in values if e and e.low is not None]
-    if whiskers:
+    heights = [value.value if value else math.nan for _, value in values]
+    ax.plot([place for place, _ in values], heights, linestyle=line, **canvas.marker_style(look))
+    if whiskers := [(place, *scale.whisker(e)) for place, e in values if e and e.low is not None]:
         places, lows, highs = zip(*whiskers, strict=True)
         ax.vlines(places, lows, highs, color=look.colour, linewidth=0.8)
-    gaps: dict[str, list[float]] = {}
     for place, row in points:
-        if gap := quantity.gap(row):
-            gaps.setdefault(gap, []).append(place)
-        elif quantity.unequal(row) and (value := quantity.value(row)):
-            ax.annotate(
-                "!", (place, value.value), (3, 2), textcoords="offset points", weight="bold"
-            )
-    for gap, marked in gaps.items():
+        if quantity.unequal(row) and (value := quantity.value(row)):
+            at = place, value.value
+            ax.annotate("!", at, (3, 2), textcoords="offset points", weight="bold")
+    for gap, at_x in grouped((gap, x) for x, row in points if (gap := quantity.gap(row))).items():
         style = canvas.marker_style(Look(look.colour, _GAP_MARKERS[gap]), hollow=True)
-        strip = [_STRIP / 2] * len(marked)
-        ax.plot(marked, strip, linestyle="", transform=ax.get_xaxis_transform(), **style)
+        strip = [_STRIP / 2] * len(at_x)
+        ax.plot(at_x, strip, linestyle="", transform=ax.get_xaxis_transform(), **style)
 
 
 def _places(rows: list[Row], x: str) -> dict[object, float]:
@@ -129,17 +111,8 @@ def _offsets(looks: list[Look], places: dict[object, float]) -> dict[Look, float
     return {look: (n - (len(looks) - 1) / 2) * step for n, look in enumerate(looks)}
 
 
-def _label_x(
-    ax: Axes,
-    rows: list[Row],
-    x: str,
-    places: dict[object, float],
-    plan: Arrangement,
-    width_in: float,
-) -> None:
-    span = max(places.values()) + 1
-    ticks = list(places.values())
-    names = [plan.labels.value(alike[0].of, x) for alike in group(rows, [x])]
+def _label_x(ax: Axes, x: str, ticks: list[float], names: list[str], width_in: float) -> None:
+    span = max(ticks) + 1
     room = width_in / span / canvas.CHARACTER_IN
     if x == "batch":
         crowding = math.ceil((max(map(len, names)) + 1) / room)

@@ -1,10 +1,10 @@
 """Which axis of the grid goes to x, to colour and to panels. One choice serves every figure."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trainmark.analysis.figures.canvas import LOOKS, NEUTRAL, Look
+from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import Labels, level
 from trainmark.analysis.summary import Row, Summary
 from trainmark.study.cell import AXES
@@ -55,16 +55,13 @@ def arrange(summary: Summary) -> Arrangement:
 
 def group(rows: Iterable[Row], axes: Sequence[str]) -> list[list[Row]]:
     """The rows that share their values on `axes`, nested in that order, as the grid lists them."""
-    places: dict[str, dict[object, int]] = {axis: {} for axis in axes}
-    groups = defaultdict(list)
-    for row in rows:
-        key = tuple(
-            row.of.cell.batch
-            if axis == "batch"
-            else seen.setdefault(level(row.of, axis), len(seen))
-            for axis, seen in places.items()
-        )
-        groups[key].append(row)
+    seen: dict[object, int] = {}
+
+    def place(row: Row, axis: str) -> int:
+        order = seen.setdefault((axis, level(row.of, axis)), len(seen))
+        return row.of.cell.batch if axis == "batch" else order
+
+    groups = grouped((tuple(place(row, axis) for axis in axes), row) for row in rows)
     return [groups[key] for key in sorted(groups)]
 
 

@@ -5,6 +5,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import matplotlib.style
@@ -21,6 +22,13 @@ CHARACTER_IN = 0.062  # a generous mean for the small font
 LINE_IN = 0.125
 DPI = 200
 GREY, PALE = "#555555", "#eeeeee"
+
+
+@dataclass(frozen=True)
+class Drawing:
+    name: str
+    caption: str
+    figure: Figure
 
 
 class Look(NamedTuple):

@@ -12,7 +12,7 @@ from trainmark.analysis.evidence import observed
 from trainmark.analysis.figures import curves, quantities
 from trainmark.analysis.figures.along_axis import draw_along_axis
 from trainmark.analysis.figures.arrangement import Arrangement, arrange, group
-from trainmark.analysis.figures.canvas import encode, paper_style
+from trainmark.analysis.figures.canvas import Drawing, encode, paper_style
 from trainmark.analysis.figures.curves import Curves, draw_curves
 from trainmark.analysis.figures.listed import MOST_LINES, draw_listed, in_listed_order
 from trainmark.analysis.figures.quantities import Quantity
@@ -23,16 +23,9 @@ from trainmark.study.cell import AXES
 
 # A figure continues over a few pages. A large grid is read from its tables, and gets one page of
 # a few panels, so the time to draw stays bounded.
-_MOST_PAGES, _MOST_PANELS = 3, 15
-_LARGE_GRID, _PANELS_OF_A_LARGE_GRID = 200, 6
+_LIMITS, _LIMITS_OF_A_LARGE_GRID = (3, 15), (1, 6)  # pages, and panels on each
+_LARGE_GRID = 200
 _REHEARSAL = "A rehearsal: shrunken and run on the CPU."
-
-
-@dataclass(frozen=True)
-class Drawing:
-    name: str
-    caption: str
-    figure: Figure
 
 
 @dataclass(frozen=True)
@@ -49,7 +42,7 @@ def pictures(summary: Summary, suffixes: Sequence[str]) -> list[Picture]:
             Picture(
                 drawing.name,
                 drawing.caption,
-                drawing.figure.get_figwidth(),
+                float(drawing.figure.get_figwidth()),
                 {suffix: encode(drawing.figure, suffix) for suffix in suffixes},
             )
             for drawing in drawings(summary)
@@ -58,13 +51,13 @@ def pictures(summary: Summary, suffixes: Sequence[str]) -> list[Picture]:
 
 def drawings(summary: Summary) -> Iterator[Drawing]:
     plan = arrange(summary)
-    for draw, subject in _CATALOGUE:
+    for draw, subject in FIGURES:
         yield from draw(subject, summary, plan)
 
 
 def possible_names() -> list[str]:
-    pages = range(1, _MOST_PAGES + 1)
-    return [_page_name(subject.name, page) for _, subject in _CATALOGUE for page in pages]
+    pages = range(1, _LIMITS[0] + 1)
+    return [_page_name(subject.name, page) for _, subject in FIGURES for page in pages]
 
 
 def _by_grid(quantity: Quantity, summary: Summary, plan: Arrangement) -> Iterator[Drawing]:
@@ -72,7 +65,7 @@ def _by_grid(quantity: Quantity, summary: Summary, plan: Arrangement) -> Iterato
         return _by_cell(quantity, summary, plan)
     panels = group(quantity.rows(summary.rows), [axis for axis in plan.others if axis != plan.x])
     draw = partial(draw_along_axis, quantity=quantity, plan=plan, x=plan.x)
-    return _pages(quantity, summary, panels, _panels_a_page(summary), draw)
+    return _pages(quantity, summary, panels, draw)
 
 
 def _by_cell(
@@ -80,7 +73,7 @@ def _by_cell(
 ) -> Iterator[Drawing]:
     rows = in_listed_order(quantity.rows(summary.rows), plan)
     draw = partial(draw_listed, quantity=quantity, plan=plan, **options)
-    return _pages(quantity, summary, rows, MOST_LINES, draw)
+    return _pages(quantity, summary, rows, draw, in_a_page=MOST_LINES)
 
 
 def _speedups(quantity: Quantity, summary: Summary, plan: Arrangement) -> Iterator[Drawing]:
@@ -104,7 +97,7 @@ def _curves(subject: Curves, summary: Summary, plan: Arrangement) -> Iterator[Dr
     panels = group(filter(subject.supports, summary.rows), plan.others)
     target = summary.manifest.target_accuracy if "accuracy" in subject.y_label else None
     draw = partial(draw_curves, curves=subject, plan=plan, target=target)
-    return _pages(subject, summary, panels, _panels_a_page(summary), draw, _absences(summary))
+    return _pages(subject, summary, panels, draw, _absences(summary))
 
 
 def _absences(summary: Summary) -> list[str]:
@@ -122,11 +115,12 @@ def _pages(
     subject: Quantity | Curves,
     summary: Summary,
     parts: Sequence[Any],
-    in_a_page: int,
     draw: Callable[..., Figure],
     notes: Sequence[str] = (),
+    in_a_page: int | None = None,
 ) -> Iterator[Drawing]:
-    most = _MOST_PAGES if len(summary.rows) <= _LARGE_GRID else 1
+    most, panels = _LIMITS if len(summary.rows) <= _LARGE_GRID else _LIMITS_OF_A_LARGE_GRID
+    in_a_page = in_a_page or panels
     starts = range(0, len(parts), in_a_page)
     for page, start in enumerate(starts[:most], start=1):
         said = [_REHEARSAL] if summary.manifest.rehearsal else []
@@ -138,15 +132,12 @@ def _pages(
         yield Drawing(_page_name(subject.name, page), " ".join([subject.caption, *said]), figure)
 
 
-def _panels_a_page(summary: Summary) -> int:
-    return _MOST_PANELS if len(summary.rows) <= _LARGE_GRID else _PANELS_OF_A_LARGE_GRID
-
-
 def _page_name(name: str, page: int) -> str:
     return name if page == 1 else f"{name}-{page}"
 
 
-_CATALOGUE: list[tuple[Callable[..., Iterator[Drawing]], Quantity | Curves]] = [
+# How each is drawn, and what of. The report shows them in this order.
+FIGURES: list[tuple[Callable[..., Iterator[Drawing]], Quantity | Curves]] = [
     (_by_grid, quantities.THROUGHPUT),
     (_speedups, quantities.SPEEDUP),
     (_by_grid, quantities.STEP_TIME),

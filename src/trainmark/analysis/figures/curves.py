@@ -44,12 +44,11 @@ class Curves:
 
     def supports(self, row: Row) -> bool:
         """One point makes no curve."""
-
-        def points(record: Record) -> int:
-            pairs = zip(self.x(record), self.y(record), strict=False)
-            return len(list(islice((pair for pair in pairs if None not in pair), 2)))
-
-        return row.of.status == "ok" and points(row.of.counted[0].record) > 1
+        if row.of.status != "ok":
+            return False
+        record = row.of.counted[0].record
+        pairs = zip(map(bounded, self.x(record)), map(bounded, self.y(record)), strict=False)
+        return len(list(islice((pair for pair in pairs if None not in pair), 2))) > 1
 
     def line(self, row: Row) -> Line:
         records = [run.record for run in row.of.counted]
@@ -71,12 +70,9 @@ def _epochs(record: Record) -> Iterator[float]:
     return accumulate(shares)
 
 
-def _elapsed_s(record: Record) -> Iterator[float | None]:
+def _elapsed_s(record: Record) -> Iterator[float]:
     """Unknown from the first epoch that has no time."""
-    total: float | None = 0.0
-    for seconds in record.history.epoch_s:
-        total = None if total is None or seconds is None else total + seconds
-        yield total
+    return accumulate(np.nan if seconds is None else seconds for seconds in record.history.epoch_s)
 
 
 ACCURACY_BY_EPOCH = Curves(

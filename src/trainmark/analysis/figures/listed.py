@@ -8,9 +8,7 @@ from matplotlib.figure import Figure
 from trainmark.analysis.figures import canvas
 from trainmark.analysis.figures.arrangement import Arrangement, group
 from trainmark.analysis.figures.quantities import CUT, UNEQUAL, Quantity
-from trainmark.analysis.figures.scales import Scale, needs_log, scale_for
 from trainmark.analysis.rounding import rounded_estimate
-from trainmark.analysis.statistics import Estimate
 from trainmark.analysis.summary import Row
 
 MOST_LINES = 40
@@ -29,24 +27,17 @@ def draw_listed(
 ) -> Figure:
     lines = _lines(rows, plan)
     texts = {row: _text(row, quantity, remark) for row in rows}
-    if with_compile_time:
-        texts |= {
-            row: f"{rounded_estimate(row.compile_s)[0]} + {texts[row]}"
-            for row in rows
-            if row.compile_s and quantity.value(row)
-        }
+    measured = {row: value for row in rows if (value := quantity.value(row))}
+    compiled = {row: row.compile_s for row in measured if with_compile_time and row.compile_s}
+    texts |= {row: f"{rounded_estimate(time)[0]} + {texts[row]}" for row, time in compiled.items()}
     characters = max(len(name) for name, _ in lines) + max(map(len, texts.values()))
     narrow = characters * canvas.CHARACTER_IN + _LEAST_PLOT_IN < canvas.COLUMN_IN
     width = canvas.COLUMN_IN if narrow else canvas.PAGE_IN
     figure = canvas.new_figure(width, len(lines) * _PITCH_IN + 0.55)
     ax = figure.add_subplot()
 
-    values = [value for row in rows if (value := quantity.value(row))]
-    if with_compile_time:
-        values += [row.compile_s for row in rows if row.compile_s and quantity.value(row)]
-    log = quantity.always_log or (quantity.from_zero and needs_log(e.value for e in values))
-    reference = [Estimate(quantity.reference)] if quantity.reference else []
-    scale = scale_for([*values, *reference] or [Estimate(1)], log, quantity.from_zero)
+    values = [*measured.values(), *compiled.values()]
+    (scale,) = quantity.scales([values])
     plot_in = width - characters * canvas.CHARACTER_IN
     scale.apply(ax, "x", most_ticks=min(max(int(plot_in / 0.45), 4), 8))
     ax.set(
@@ -65,13 +56,14 @@ def draw_listed(
             continue
         ax.axhline(y, color=canvas.PALE, linewidth=0.5, zorder=0)
         _write(ax, texts[row], 1, y, grey=quantity.gap(row) is not None)
-        if value := quantity.value(row):
-            _dot(ax, value, y, scale, plan.look(row))
-            if with_compile_time and row.compile_s:
-                _dot(ax, row.compile_s, y, scale, plan.look(row), hollow=True)
+        look = plan.look(row)
+        for value, hollow in (measured.get(row), False), (compiled.get(row), True):
+            if value:
+                ax.plot(scale.whisker(value), (y, y), color=look.colour, linewidth=0.8)
+                ax.plot(value.value, y, clip_on=False, **canvas.marker_style(look, hollow))
     kinds = {"compilation": True, "training": False} if with_compile_time else {}
     keys = [canvas.key(name, canvas.NEUTRAL, hollow=hollow) for name, hollow in kinds.items()]
-    unequal = any(quantity.unequal(row) and quantity.value(row) for row in rows)
+    unequal = any(map(quantity.unequal, measured))
     cut = any(map(scale.cuts, values))
     return canvas.finish(figure, keys, notes + [UNEQUAL] * unequal + [CUT] * cut)
 
@@ -128,10 +120,3 @@ def _write(
         style="italic" if grey else "normal",
         color=canvas.GREY if grey else "black",
     )
-
-
-def _dot(
-    ax: Axes, value: Estimate, y: int, scale: Scale, look: canvas.Look, hollow: bool = False
-) -> None:
-    ax.plot(scale.whisker(value), (y, y), color=look.colour, linewidth=0.8)
-    ax.plot([value.value], [y], clip_on=False, **canvas.marker_style(look, hollow))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from trainmark.analysis.figures.scales import Scale, needs_log, scale_for
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.statistics import Estimate
 from trainmark.analysis.summary import Row
@@ -39,6 +40,13 @@ class Quantity:
         """Those to draw or to mark; none if there is nothing but gaps."""
         shown = [row for row in rows if self.applies(row) and (self.value(row) or self.gap(row))]
         return shown if any(map(self.value, shown)) else []
+
+    def scales(self, panels: list[list[Estimate]]) -> list[Scale]:
+        """One for each panel's values. All are logarithmic, or none."""
+        wide = any(needs_log(estimate.value for estimate in panel) for panel in panels)
+        log = self.always_log or (self.from_zero and wide)
+        line = [Estimate(self.reference)] if self.reference else []
+        return [scale_for(panel + line or [Estimate(1)], log, self.from_zero) for panel in panels]
 
 
 def _could_scale(row: Row) -> bool:

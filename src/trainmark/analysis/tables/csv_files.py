@@ -7,13 +7,14 @@ from itertools import count
 from pathlib import Path
 
 import msgspec
+import pandas as pd
 
 from trainmark.analysis.labels import as_typed
 from trainmark.analysis.load import PENDING, CellRuns, Results
 from trainmark.analysis.run import measure
 from trainmark.analysis.summary import Summary, summarise
 from trainmark.analysis.tables.columns import Value, axis_columns, run_columns, summary_columns
-from trainmark.files import atomic_file
+from trainmark.files import atomic_file, write_atomically
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import Record
 from trainmark.study.cell import AXES, Cell
@@ -25,10 +26,30 @@ _NO_SPEC = RunSpec(Cell("", "", 1), Shape("cpu"), DataSpec("", "", (), 0, 0, 0),
 _NO_CELL = CellRuns(_NO_SPEC.cell, "", _NO_SPEC.shape, PENDING)
 
 
+def summary_frame(summary: Summary) -> pd.DataFrame:
+    blank = summarise(Results(Manifest(name=""), [_NO_CELL], [], [], []))
+    rows = [summary_columns(row, summary) for row in summary.rows]
+    return pd.DataFrame(rows, columns=list(summary_columns(blank.rows[0], blank)), dtype=object)
+
+
+def runs_frame(summary: Summary) -> pd.DataFrame:
+    blank = run_columns(measure(Record(status="ok", spec=_NO_SPEC)), _NO_CELL, "")
+    cells, study = summary.results.cells, summary.manifest.name
+    rows = [run_columns(run, of, study) for of in cells for run in of.runs]
+    return pd.DataFrame(rows, columns=list(blank), dtype=object)
+
+
 def write_csv_files(summary: Summary, tables: Path) -> None:
-    _write(tables / "summary.csv", _summary_lines(summary))
-    _write(tables / "runs.csv", _run_lines(summary))
-    _write(tables / "history.csv", _history_lines(summary))
+    write_frame(summary_frame(summary), tables / "summary.csv")
+    write_frame(runs_frame(summary), tables / "runs.csv")
+    with atomic_file(tables / "history.csv") as stream:
+        stream.writelines(line.encode() for line in _history(summary))
+
+
+def write_frame(frame: pd.DataFrame, path: Path) -> None:
+    # Python 3.11 quotes a carriage return in a value only if the line end has one.
+    text = frame.map(_field).to_csv(index=False, lineterminator="\r\0\n")
+    write_atomically(path, text.replace("\r\0\n", "\n"))
 
 
 def csv_line(values: Iterable[Value]) -> str:
@@ -48,26 +69,7 @@ def _field(value: Value) -> str:
     return as_typed(value)
 
 
-def _write(path: Path, lines: Iterable[str]) -> None:
-    with atomic_file(path) as stream:
-        stream.writelines(line.encode() for line in lines)
-
-
-def _summary_lines(summary: Summary) -> Iterator[str]:
-    blank = summarise(Results(Manifest(name=""), [_NO_CELL], [], [], []))
-    yield csv_line(summary_columns(blank.rows[0], blank))
-    for row in summary.rows:
-        yield csv_line(summary_columns(row, summary).values())
-
-
-def _run_lines(summary: Summary) -> Iterator[str]:
-    yield csv_line(run_columns(measure(Record(status="ok", spec=_NO_SPEC)), _NO_CELL, ""))
-    for of in summary.results.cells:
-        for run in of.runs:
-            yield csv_line(run_columns(run, of, summary.manifest.name).values())
-
-
-def _history_lines(summary: Summary) -> Iterator[str]:
+def _history(summary: Summary) -> Iterator[str]:
     """A large study has a million lines. JSON's encoder writes numbers ten times as fast as csv."""
     yield csv_line([*AXES, "hardware", "repeat", "epoch", *_HISTORY, "status", "record", "study"])
     for of in summary.results.cells:

@@ -44,25 +44,16 @@ class Table:
         return list(zip(*(column.fields for column in self.columns), strict=True))
 
     def narrow(self) -> "Table":
-        return Table(
-            self.title, [column for column in self.columns if column.essential], self.notes
-        )
+        return replace(self, columns=[column for column in self.columns if column.essential])
 
 
 def summary_table(summary: Summary) -> Table:
-    rows, labels = summary.rows, summary.labels
-    columns = [
-        Column(
-            labels.axis(axis),
-            [
-                Field(labels.value(row.of, axis), row.of.cell.batch if axis == "batch" else None)
-                for row in rows
-            ],
-            numeric=axis == "batch",
-            essential=axis in (labels.varying or labels.axes),
-        )
-        for axis in labels.axes
-    ]
+    rows, cells, labels = summary.rows, summary.results.cells, summary.labels
+    columns = []
+    for axis in labels.axes:
+        numeric, telling = axis == "batch", axis in (labels.varying or labels.axes)
+        fields = [Field(labels.value(of, axis), of.cell.batch if numeric else None) for of in cells]
+        columns.append(Column(labels.axis(axis), fields, numeric, essential=telling))
     all_ok = all(row.of.status == "ok" for row in rows)
     statuses = [Field(status_words(row.of.status)) for row in rows]
     columns.append(Column("Status", statuses, essential=not all_ok))

@@ -3,25 +3,20 @@
 import re
 
 from trainmark.analysis.labels import one_line
-from trainmark.analysis.tables.display import Field, Table
+from trainmark.analysis.tables.display import Column, Field, Table
 
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 
 
 def markdown(table: Table) -> str:
-    lines = [
-        [_escaped(column.heading) for column in table.columns],
-        ["---:" if column.numeric else ":---" for column in table.columns],
-        *(
-            [
-                _text(field, column.numeric)
-                for field, column in zip(line, table.columns, strict=True)
-            ]
-            for line in table.lines
-        ),
-    ]
+    lines = zip(*map(_column, table.columns), strict=True)
     grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     return "\n\n".join([f"**{_escaped(table.title)}**", grid, *map(_escaped, table.notes)]) + "\n"
+
+
+def _column(column: Column) -> list[str]:
+    rule = "---:" if column.numeric else ":---"
+    return [_escaped(column.heading), rule, *(_text(f, column.numeric) for f in column.fields)]
 
 
 def _text(field: Field, numeric: bool) -> str:
