@@ -1,10 +1,10 @@
 """The study's answer in sentences: what trains each network fastest, and how sure that is."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainmark.analysis.findings import some_of
+from trainmark.analysis.grouping import grouped
 from trainmark.analysis.rounding import with_interval
 from trainmark.analysis.run import Run
 from trainmark.analysis.speedup import Rate, epoch_rate, speedup, throughput
@@ -22,9 +22,7 @@ class Answer:
 
 
 def answers(summary: Summary) -> list[Answer]:
-    by_network = defaultdict(list)
-    for row in summary.rows:
-        by_network[row.of.cell.network].append(row)
+    by_network = grouped((row.of.cell.network, row) for row in summary.rows)
     return [
         Answer(summary.labels.value(rows[0].of, "network"), list(_paragraphs(rows, summary)))
         for rows in by_network.values()

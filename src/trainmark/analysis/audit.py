@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
 from trainmark.records.record import Fingerprint
 
@@ -44,18 +45,7 @@ class Gap(NamedTuple):
 
 def audit_cells(cells: list[CellRuns]) -> dict[CellRuns, Audit]:
     """A cell that disagrees in any round disagrees."""
-    found: dict[CellRuns, list[Audit]] = defaultdict(list)
-    for group in _comparable(cells):
-        reference = min(group, key=_plainness)
-        audits = {
-            row: _judge(row, group[row], reference, group[reference])
-            for row in group
-            if row is not reference
-        }
-        if audits:
-            audits[reference] = _judge_reference(audits)
-        for row, audit in audits.items():
-            found[row].append(audit)
+    found = grouped(pair for group in _comparable(cells) for pair in _audits(group))
     gravity = ("disagrees", "agrees", "unknown")
     return {
         row: min(found[row], key=lambda a: gravity.index(a.verdict), default=_unaudited(row))
@@ -126,11 +116,15 @@ def _judge(row: CellRuns, mine: Fingerprint, reference: CellRuns, theirs: Finger
     return Audit("agrees", f"Relative error against {reference.name}: {errors}.")
 
 
-def _judge_reference(others: dict[CellRuns, Audit]) -> Audit:
-    for row, audit in others.items():
-        if audit.verdict == "agrees":
-            return Audit("agrees", f"It is the reference, and {row.name} agrees with it.")
-    return Audit("unknown", "It is the reference, and no other cell agrees with it.")
+def _audits(group: dict[CellRuns, Fingerprint]) -> Iterator[tuple[CellRuns, Audit]]:
+    reference = min(group, key=_plainness)
+    theirs = group.pop(reference)
+    audits = {row: _judge(row, mine, reference, theirs) for row, mine in group.items()}
+    yield from audits.items()
+    if ally := next((row for row in audits if audits[row].verdict == "agrees"), None):
+        yield reference, Audit("agrees", f"It is the reference, and {ally.name} agrees with it.")
+    elif audits:
+        yield reference, Audit("unknown", "It is the reference, and no other cell agrees with it.")
 
 
 def _unaudited(row: CellRuns) -> Audit:

@@ -1,181 +1,25 @@
-"""`trainmark compare`: whether any cell of a study has become slower, or is lost."""
+"""`trainmark compare`: two study folders in, a verdict and its exit status out."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Literal
-
-from trainmark.analysis.compare_changes import changes
-from trainmark.analysis.labels import status_words
-from trainmark.analysis.load import CellRuns, Results, load_results
-from trainmark.analysis.run import known
-from trainmark.analysis.statistics import CONFIDENCE, Estimate, geometric_mean, unpaired_ratio
-from trainmark.errors import UserError
+from trainmark.analysis.compare_view import print_json, print_text
+from trainmark.analysis.comparison import (
+    PASS,
+    REGRESSION,
+    TOO_NOISY,
+    Compared,
+    Comparison,
+    Pair,
+    Times,
+    Verdict,
+    compare,
+)
+from trainmark.analysis.load import load_results
 from trainmark.paths import StudyFolder
-from trainmark.study.cell import Cell
 
-PASS, REGRESSION, TOO_NOISY = 0, 1, 3
-_NOTABLE_DRIFT = 0.02
-
-Verdict = Literal["regression", "lost", "inconclusive", "pass", "faster", "new"]
-Pair = tuple[CellRuns | None, CellRuns | None]
-
-
-@dataclass(frozen=True)
-class Times:
-    measure: Literal["step_ms", "epoch_s"]
-    old: list[float]
-    new: list[float]
-
-
-@dataclass(frozen=True)
-class Compared:
-    row: CellRuns  # the new one, if there is one
-    old: CellRuns | None
-    new: CellRuns | None
-    verdict: Verdict
-    reason: str = ""
-    times: Times | None = None
-    ratio: Estimate | None = None  # new time over old
-    changes: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Comparison:
-    threshold_percent: float
-    cells: list[Compared]
-    common_shift: float | None  # the ratio by which all cells moved, if they moved together
-    notes: list[str]
-
-    @property
-    def exit_status(self) -> int:
-        verdicts = {cell.verdict for cell in self.cells}
-        if verdicts & {"regression", "lost"}:
-            return REGRESSION
-        decided = verdicts & {"pass", "faster"} and "inconclusive" not in verdicts
-        return PASS if decided else TOO_NOISY
+__all__ = ["PASS", "REGRESSION", "TOO_NOISY", "Compared", "Comparison", "Pair", "Times", "Verdict"]
+__all__ += ["compare", "run_compare"]
 
 
 def run_compare(old: StudyFolder, new: StudyFolder, threshold_percent: float, as_json: bool) -> int:
-    from trainmark.analysis.compare_view import print_json, print_text
-
     comparison = compare(load_results(old), load_results(new), threshold_percent)
     (print_json if as_json else print_text)(comparison)
     return comparison.exit_status
-
-
-def compare(old: Results, new: Results, threshold_percent: float) -> Comparison:
-    if not 0 < threshold_percent < float("inf"):
-        raise UserError(f"--threshold {threshold_percent:g}: give a percentage above 0, such as 5.")
-    if old.manifest.rehearsal != new.manifest.rehearsal:
-        raise UserError("only one of the two is a rehearsal. Compare two full runs of the study.")
-    pairs, notes = _without_copies(_matched(old.cells, new.cells))
-    times = [_times(*pair) for pair in pairs]
-    tests = sum(bool(each and min(len(each.old), len(each.new)) > 1) for each in times)
-    limit = 1 + threshold_percent / 100
-    cells = [_judged(*pair, each, limit, tests) for pair, each in zip(pairs, times, strict=True)]
-    for side, results in (("OLD", old), ("NEW", new)):
-        notes += [f"In {side}, {problem}" for problem in results.problems]
-    return Comparison(threshold_percent, cells, _common_shift(cells), notes)
-
-
-def _is_ok(row: CellRuns | None) -> bool:
-    return row is not None and row.status == "ok"
-
-
-def _matched(old: list[CellRuns], new: list[CellRuns]) -> list[Pair]:
-    """By axes. Where a cell has several rows, the most alike are matched first."""
-    sides: dict[Cell, tuple[list[CellRuns], list[CellRuns]]] = defaultdict(lambda: ([], []))
-    for side, rows in enumerate((old, new)):
-        for row in rows:
-            sides[row.cell][side].append(row)
-    pairs: list[Pair] = []
-    for before, after in sides.values():
-        while before and after:
-            one, other = max(((a, b) for a in before for b in after), key=_likeness)
-            before.remove(one)
-            after.remove(other)
-            pairs.append((one, other))
-        pairs += [*((row, None) for row in before), *((None, row) for row in after)]
-    return [pair for pair in pairs if any(map(_is_ok, pair))]
-
-
-def _likeness(pair: tuple[CellRuns, CellRuns]) -> tuple[bool, ...]:
-    old, new = pair
-    return old.imported == new.imported, old.hardware == new.hardware, old.key == new.key
-
-
-def _without_copies(pairs: list[Pair]) -> tuple[list[Pair], list[str]]:
-    """A history imported into both folders is no mistake, but says nothing either."""
-    kept: list[Pair] = []
-    notes: list[str] = []
-    for old, new in pairs:
-        earlier = [run.record for run in old.counted] if old else []
-        if not new or not any(run.record in earlier for run in new.counted):
-            kept.append((old, new))
-        elif new.imported and len(notes) + 1 < len(pairs):
-            notes.append(f"{new.name} is left out: the same history is imported into both.")
-        else:
-            raise UserError(
-                f"both folders hold the same records of {new.name}, which cannot differ from "
-                "themselves. Measure NEW afresh, with --config results=ANOTHER_FOLDER, or with "
-                "--config remeasure=true in a copy."
-            )
-    return kept, notes
-
-
-def _times(old: CellRuns | None, new: CellRuns | None) -> Times | None:
-    """An imported history has only epochs, which may include evaluation, so it needs its like."""
-    if not (old and new and _is_ok(old) and _is_ok(new)) or old.imported != new.imported:
-        return None
-    measure: Literal["step_ms", "epoch_s"] = "epoch_s" if old.imported else "step_ms"
-    before, after = (known(getattr(run, measure) for run in row.counted) for row in (old, new))
-    return Times(measure, before, after) if before and after else None
-
-
-def _judged(
-    old: CellRuns | None, new: CellRuns | None, times: Times | None, limit: float, tests: int
-) -> Compared:
-    row = new or old
-    assert row is not None
-    if old is None or not _is_ok(old):
-        return Compared(row, old, new, "new", _absence(old, "OLD"))
-    if new is None or not _is_ok(new):
-        found = changes(old, new) if new else []
-        return Compared(row, old, new, "lost", _absence(new, "NEW"), changes=found)
-    if times is None:
-        reason = "The two sides have no timing of the same kind."
-        return Compared(row, old, new, "inconclusive", reason, changes=changes(old, new))
-    ratio = unpaired_ratio(times.new, times.old)
-    verdict, reason = _verdict(times, ratio, limit, tests)
-    return Compared(row, old, new, verdict, reason, times, ratio, changes(old, new))
-
-
-def _verdict(times: Times, ratio: Estimate, limit: float, tests: int) -> tuple[Verdict, str]:
-    """Any one cell can raise the alarm, so an alarm needs Bonferroni's wider interval too.
-
-    A pass needs no such allowance: every cell must pass, so more cells only make it harder.
-    """
-    if ratio.low is None or ratio.high is None:
-        return "inconclusive", "One run gives no interval."
-    stands_out = unpaired_ratio(times.new, times.old, 1 - (1 - CONFIDENCE) / tests).excludes(1)
-    if ratio.high <= limit:
-        return "faster" if stands_out and ratio.value < 1 else "pass", ""
-    if ratio.low <= limit:
-        return "inconclusive", "Its interval includes the threshold."
-    if not stands_out:
-        return "inconclusive", f"It looks slower, but one of {tests} cells may do so by chance."
-    return "regression", ""
-
-
-def _absence(row: CellRuns | None, side: str) -> str:
-    if row is None:
-        return f"It is not in {side}."
-    return f"Its status in {side}: {status_words(row.status)}. {row.reason}".strip()
-
-
-def _common_shift(cells: list[Compared]) -> float | None:
-    ratios = [cell.ratio.value for cell in cells if cell.ratio]
-    if len(ratios) < 2 or min(ratios) <= 1 <= max(ratios):
-        return None
-    shift = geometric_mean(ratios)
-    return shift.value if shift.excludes(1) and abs(shift.value - 1) > _NOTABLE_DRIFT else None

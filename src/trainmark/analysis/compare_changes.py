@@ -1,10 +1,9 @@
 """What differs between two measurements of a cell, besides their times."""
 
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import asdict
 
 from trainmark.analysis.evidence import EVIDENCE, observed
+from trainmark.analysis.grouping import distinct
 from trainmark.analysis.labels import as_typed
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.software import software_of
@@ -26,19 +25,15 @@ def changes(old: CellRuns, new: CellRuns) -> list[str]:
 
 
 def _facts(row: CellRuns) -> dict[Fact, str]:
-    seen = defaultdict(set)
-    for run in row.counted:
-        for fact, value in _facts_of(run.record):
-            if value is not None:
-                seen[fact].add(as_typed(value))
-    facts = {fact: " / ".join(sorted(values)) for fact, values in seen.items()}
+    seen = distinct(_facts_of(run.record) for run in row.counted)
+    facts = {fact: " / ".join(values) for fact, values in seen.items()}
     for column in EVIDENCE:
         if value := observed(row.counted, column):
             facts["evidence", column.removeprefix("ran_")] = value
     return facts
 
 
-def _facts_of(record: Record) -> Iterator[tuple[Fact, object]]:
+def _facts_of(record: Record) -> dict[Fact, str]:
     machine, spec = record.machine, record.spec
     training = asdict(spec.training)
     optimizer = {f"optimizer.{name}": value for name, value in training.pop("optimizer").items()}
@@ -57,5 +52,5 @@ def _facts_of(record: Record) -> Iterator[tuple[Fact, object]]:
             "parameters": record.cost.parameters,
         },
     }
-    for kind, values in groups.items():
-        yield from (((kind, name), value) for name, value in values.items())
+    facts = {(kind, name): value for kind in groups for name, value in groups[kind].items()}
+    return {fact: as_typed(value) for fact, value in facts.items() if value is not None}

@@ -1,13 +1,13 @@
 """A comparison as text for people, and as JSON for scripts."""
 
 import json
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
 from dataclasses import asdict
 
 from trainmark.analysis.cautions import cautions_for
-from trainmark.analysis.compare import PASS, REGRESSION, TOO_NOISY, Compared, Comparison
+from trainmark.analysis.comparison import PASS, REGRESSION, TOO_NOISY, Compared, Comparison
 from trainmark.analysis.findings import some_of
+from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import one_line
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.rounding import rounded, with_interval
@@ -67,12 +67,16 @@ def print_text(comparison: Comparison) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table if cells else []:
         print("  ".join(text.ljust(n) for text, n in zip(line, widths, strict=True)).rstrip())
+    said = [(cell.reason, cell.row.name) for cell in cells if cell.reason]
+    said += [(f"changed {text}", cell.row.name) for cell in cells for text in cell.changes]
+    for cell in cells:
+        for side, row in ("OLD", cell.old), ("NEW", cell.new):
+            said += [(f"warning in {side}: {text}", cell.row.name) for text in _warnings(row)]
     remarks = [
-        *_grouped(cells, ((cell, cell.reason) for cell in cells if cell.reason)),
-        *_grouped(cells, ((cell, f"changed {text}") for cell in cells for text in cell.changes)),
-        *_grouped(cells, _side_warnings(cells)),
-        *_notes(comparison),
+        f"{'All cells' if len(names) == len(cells) > 1 else some_of(names)}: {text}"
+        for text, names in grouped(said).items()
     ]
+    remarks += _notes(comparison)
     print("\n".join(["", *map(one_line, remarks), _conclusion(comparison)]))
 
 
@@ -85,21 +89,6 @@ def _line(cell: Compared) -> tuple[str, ...]:
         )
         ratio = with_interval(cell.ratio)
     return one_line(cell.row.name), old, new, ratio, cell.verdict
-
-
-def _side_warnings(cells: list[Compared]) -> Iterator[tuple[Compared, str]]:
-    for cell in cells:
-        for side, row in (("OLD", cell.old), ("NEW", cell.new)):
-            yield from ((cell, f"warning in {side}: {text}") for text in _warnings(row))
-
-
-def _grouped(cells: list[Compared], said: Iterable[tuple[Compared, str]]) -> Iterator[str]:
-    """Each sentence once, after the cells that it is about."""
-    about = defaultdict(list)
-    for cell, text in said:
-        about[text].append(cell.row.name)
-    for text, names in about.items():
-        yield f"{'All cells' if len(names) == len(cells) > 1 else some_of(names)}: {text}"
 
 
 def _notes(comparison: Comparison) -> list[str]:

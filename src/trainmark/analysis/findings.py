@@ -1,10 +1,12 @@
 """What went wrong or needs care across a study, with each thing said once."""
 
-from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from trainmark.analysis.cautions import reason_and_log
+from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import status_words
+from trainmark.analysis.load import CellRuns
 from trainmark.analysis.summary import Summary
 
 
@@ -16,27 +18,24 @@ class Finding:
 
 def unmeasured(summary: Summary) -> list[Finding]:
     """The cells that are not ok, by their reason."""
-    cells = defaultdict(list)
-    for of in summary.results.cells:
-        if of.status != "ok":
-            text = status_words(of.status).capitalize() + "."
-            reason = reason_and_log(of.counted[0].record) if of.counted else of.reason
-            if reason and reason != text:
-                text = f"{text[:-1]}: {reason}"
-            cells[text].append(of.name)
-    return [Finding(names, text) for text, names in cells.items()]
+    return _gathered((_why(of), of.name) for of in summary.results.cells if of.status != "ok")
 
 
 def warnings_by_advice(summary: Summary) -> dict[str, list[Finding]]:
     """The worker's warnings hold their own advice, and come under an empty one."""
-    cells: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for row in summary.rows:
-        for caution in row.cautions:
-            cells[caution.advice][caution.finding].append(row.of.name)
-    return {
-        advice: [Finding(names, text) for text, names in found.items()]
-        for advice, found in cells.items()
-    }
+    said = ((c.advice, (c.finding, row.of.name)) for row in summary.rows for c in row.cautions)
+    return {advice: _gathered(found) for advice, found in grouped(said).items()}
+
+
+def _gathered(said: Iterable[tuple[str, str]]) -> list[Finding]:
+    """From pairs of a sentence and the cell that it is about."""
+    return [Finding(names, text) for text, names in grouped(said).items()]
+
+
+def _why(of: CellRuns) -> str:
+    status = status_words(of.status).capitalize()
+    reason = reason_and_log(of.counted[0].record) if of.counted else of.reason
+    return f"{status}." if reason in ("", f"{status}.") else f"{status}: {reason}"
 
 
 def some_of(names: list[str], most: int = 4, joint: str = ", ") -> str:

@@ -1,7 +1,6 @@
 """report.html: one file that needs no network."""
 
 from base64 import b64encode
-from collections import defaultdict
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -9,12 +8,14 @@ from trainmark.analysis.answer import answers, left_out
 from trainmark.analysis.evidence import EVIDENCE, observed
 from trainmark.analysis.figures.catalogue import Picture
 from trainmark.analysis.findings import some_of, unmeasured, warnings_by_advice
+from trainmark.analysis.grouping import distinct
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.rounding import rounded
 from trainmark.analysis.software import software_of
 from trainmark.analysis.summary import Row, Summary
 from trainmark.analysis.tables.display import REHEARSAL, summary_table
+from trainmark.records.record import Record
 from trainmark.study.spec import RunSpec
 
 _MOST_OPS = 5
@@ -22,7 +23,7 @@ _MOST_OPS = 5
 
 def report_html(summary: Summary, pictures: list[Picture]) -> str:
     environment = Environment(
-        loader=PackageLoader("trainmark.analysis"),
+        loader=PackageLoader(__name__.rpartition(".")[0]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -76,34 +77,32 @@ def _evidence(row: Row) -> dict[str, str]:
 def _provenance(cells: list[CellRuns]) -> dict[str, str]:
     """Each value that any run had."""
     records = [run.record for of in cells for run in of.runs]
-    seen: dict[str, set[str]] = defaultdict(set)
-    for record in records:
-        machine, launch, origin = record.machine, record.launch, record.origin
-        facts = {
-            "Hardware": machine.hardware,
-            "CPU": machine.cpu,
-            "Hosts": machine.host,
-            "Exclusive nodes": {True: "yes", False: "no", None: None}[launch.exclusive],
-            "Imported from": origin and f"{origin.file} ({origin.layout})",
-            **({} if origin else _setup(record.spec)),
-            **software_of(record),
-            "image": launch.image_digest,
-            **machine.settings,
-        }
-        for name, value in facts.items():
-            if value:
-                seen[name].add(value)
-    starts = sorted(record.started_at for record in records if record.started_at)
-    ends = sorted(record.ended_at for record in records if record.ended_at)
+    seen = distinct(map(_facts, records))
     invocations = {record.launch.invocation for record in records} - {None}
     summary = {
         "Records": str(len(records)),
         "Invocations": str(len(invocations) or ""),
-        "First start": starts[0] if starts else "",
-        "Last end": ends[-1] if ends else "",
+        "First start": min(filter(None, (record.started_at for record in records)), default=""),
+        "Last end": max((record.ended_at or "" for record in records), default=""),
     }
-    summary |= {name: some_of(sorted(values), 12, "; ") for name, values in seen.items()}
+    summary |= {name: some_of(values, 12, "; ") for name, values in seen.items()}
     return {name: text for name, text in summary.items() if text}
+
+
+def _facts(record: Record) -> dict[str, str]:
+    machine, launch, origin = record.machine, record.launch, record.origin
+    facts = {
+        "Hardware": machine.hardware,
+        "CPU": machine.cpu,
+        "Hosts": machine.host,
+        "Exclusive nodes": {True: "yes", False: "no", None: None}[launch.exclusive],
+        "Imported from": origin and f"{origin.file} ({origin.layout})",
+        **({} if origin else _setup(record.spec)),
+        **software_of(record),
+        "image": launch.image_digest,
+        **machine.settings,
+    }
+    return {name: value for name, value in facts.items() if value}
 
 
 def _setup(spec: RunSpec) -> dict[str, str]:

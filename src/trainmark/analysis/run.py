@@ -1,6 +1,6 @@
 """One run: the few numbers that its record's raw values come to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -86,14 +86,10 @@ def _first_epoch_at(record: Record, target: float | None) -> int | None:
     return next((n for n, value in accuracies if value is not None and value >= target), None)
 
 
-def _total(column: Iterable[float | None]) -> float | None:
+def _total(column: Sequence[float | None]) -> float | None:
     """None if any part is missing, as the sum of the rest would be too small."""
-    total = 0.0
-    for value in column:
-        if value is None or not 0 <= value <= _LARGEST:
-            return None
-        total += value
-    return positive(total)
+    parts = [value for value in column if value is not None and 0 <= value <= _LARGEST]
+    return positive(sum(parts)) if len(parts) == len(column) else None
 
 
 def _last(column: list[float | None]) -> float | None:

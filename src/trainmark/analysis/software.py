@@ -1,8 +1,8 @@
 """What software a set of runs used, and where they differ."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
+from trainmark.analysis.grouping import distinct
 from trainmark.records.record import Record
 
 
@@ -19,10 +19,5 @@ def software_of(record: Record) -> dict[str, str]:
 
 def differences(settings: Iterable[dict[str, str]]) -> list[str]:
     """Such as "keras 3.16.0 and 3.17.0", for each name that has several values."""
-    seen = defaultdict(set)
-    for setting in settings:
-        for name, value in setting.items():
-            seen[name].add(value)
-    return [
-        f"{name} {' and '.join(sorted(seen[name]))}" for name in sorted(seen) if len(seen[name]) > 1
-    ]
+    seen = sorted(distinct(settings).items())
+    return [f"{name} {' and '.join(values)}" for name, values in seen if len(values) > 1]

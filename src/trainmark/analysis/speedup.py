@@ -1,10 +1,11 @@
 """One cell against another: speed-up over the baseline, and scaling over replicas."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
+from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import Run, known
 from trainmark.analysis.software import differences
@@ -58,9 +59,7 @@ def speedup(row: CellRuns, over: CellRuns, rate: Rate | None = None) -> Speedup 
 def baseline_speedups(
     cells: list[CellRuns], baseline: Mapping[str, Any]
 ) -> dict[CellRuns, Speedup | None]:
-    by_cell: dict[Cell, list[CellRuns]] = defaultdict(list)
-    for row in cells:
-        by_cell[row.cell].append(row)
+    by_cell = grouped((row.cell, row) for row in cells)
     baseline = {axis: value for axis, value in baseline.items() if axis in AXES}
     found = {}
     for row in cells:
@@ -77,10 +76,7 @@ def scaling_efficiencies(cells: list[CellRuns]) -> dict[CellRuns, Speedup]:
     def task(row: CellRuns) -> tuple[Cell, str]:
         return replace(row.cell, device="", strategy="auto"), row.shape.kind
 
-    singles = defaultdict(list)
-    for row in cells:
-        if row.replicas == 1:
-            singles[task(row)].append(row)
+    singles = grouped((task(row), row) for row in cells if row.replicas == 1)
     found = {}
     for row in cells:
         if row.replicas and 1 < row.replicas < 2**32:
@@ -103,13 +99,9 @@ def _nearest(row: CellRuns, candidates: Iterable[CellRuns]) -> CellRuns | None:
         facts = ((r.launch.invocation, r.machine.host, r.machine.cpu) for r in records)
         return {(n, fact) for three in facts for n, fact in enumerate(three) if fact}
 
-    def likeness(other: CellRuns) -> tuple[bool, bool, bool, int]:
-        return (
-            other is row,
-            other.imported == row.imported,
-            other.hardware == row.hardware,
-            len(places(other) & mine),
-        )
+    def likeness(other: CellRuns) -> tuple[int, ...]:
+        alike = other.imported == row.imported, other.hardware == row.hardware
+        return other is row, *alike, len(places(other) & mine)
 
     mine = places(row)
     return max((other for other in candidates if other.status == "ok"), key=likeness, default=None)
@@ -126,17 +118,11 @@ def _same_epochs(row: CellRuns, over: CellRuns) -> bool:
 def _rounds(tops: list[Run], bottoms: list[Run]) -> list[tuple[Run, Run]]:
     """Runs of one repeat, from the same invocation wherever there are such."""
     pairs = []
-    for same_invocation in (True, False):
-
-        def round_of(run: Run, exact: bool = same_invocation) -> tuple[int, str | None]:
-            return run.record.spec.repeat, run.record.launch.invocation if exact else None
-
-        waiting = defaultdict(list)
-        for run in bottoms:
-            waiting[round_of(run)].append(run)
+    for round_of in (attrgetter("spec.repeat", "launch.invocation"), attrgetter("spec.repeat")):
+        waiting = grouped((round_of(run.record), run) for run in bottoms)
         alone = []
         for run in tops:
-            if partners := waiting[round_of(run)]:
+            if partners := waiting[round_of(run.record)]:
                 pairs.append((run, partners.pop(0)))
             else:
                 alone.append(run)

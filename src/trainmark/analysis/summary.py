@@ -1,12 +1,12 @@
 """Each cell's numbers, comparisons and warnings: what every table and figure is drawn from."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median
 
 from trainmark.analysis.audit import Audit, audit_cells
 from trainmark.analysis.cautions import Caution, cautions_for, disagreement, wide_interval
+from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import Labels
 from trainmark.analysis.load import CellRuns, Results
 from trainmark.analysis.run import known, positive
@@ -173,11 +173,9 @@ def _peak(values: Iterable[float | None]) -> float | None:
 
 def _ceilings(records: list[Record]) -> dict[object, float]:
     """Few runs measure a ceiling, and it serves all that ran like them."""
-    found = defaultdict(list)
-    for record in records:
-        if record.status == "ok" and (ceiling := positive(record.cost.ceiling_flops_per_s)):
-            found[_ceiling_key(record)].append(ceiling)
-    return {key: median(values) for key, values in found.items()}
+    measured = (r for r in records if r.status == "ok" and positive(r.cost.ceiling_flops_per_s))
+    found = grouped((_ceiling_key(r), r.cost.ceiling_flops_per_s) for r in measured)
+    return {key: median(known(values)) for key, values in found.items()}
 
 
 def _ceiling_key(record: Record) -> object:
