@@ -1,6 +1,10 @@
+include: "newest.smk"
+
+
 rule tables:
     input:
         invocation.all_trained,
+        newest_records,
     output:
         summary=report(
             "{folder}/tables/summary.csv",
@@ -21,14 +25,16 @@ rule plots:
     """The output is a copy of figures/, as Snakemake would delete a user's own files there."""
     input:
         invocation.all_trained,
+        newest_records,
     output:
-        report(
+        figures=report(
             directory("{folder}/.work/figures"),
             patterns=["{figure}.png"],
             caption="../report/figure.rst",
             category="{folder}",
             subcategory="Figures",
         ),
+        for_the_report="{folder}/.work/pictures.json",
     log:
         "{folder}/logs/plots.log",
     localrule: True
@@ -36,7 +42,7 @@ rule plots:
         script(
             "render.py",
             "plots {wildcards.folder:q} 2>&1 | tee {log:q}"
-            " && cp -R -- {wildcards.folder:q}/figures {output:q}",
+            " && cp -R -- {wildcards.folder:q}/figures {output.figures:q}",
         )
 
 

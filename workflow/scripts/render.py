@@ -3,20 +3,32 @@
 import sys
 from pathlib import Path
 
+import msgspec
+
 from trainmark.launch.locks import host_lock
 from trainmark.launch.script import plain_failure
 from trainmark.paths import StudyFolder
+
+step, folders = sys.argv[1], [StudyFolder(Path(root)) for root in sys.argv[2:]]
+drawn = folders[0].work / "pictures.json"  # from plots to report, so that they are drawn once
 
 with plain_failure(), host_lock(exclusive=False):
     # Under the lock, as importing these is itself heavy enough to disturb a timed run.
     from trainmark.analysis import outputs
 
-    steps = {
-        "tables": [outputs.write_tables],
-        "plots": [outputs.write_figures],
-        "report": [outputs.write_report],
-        "all": [outputs.render, outputs.print_summary],
-    }[sys.argv[1]]
-    for root in sys.argv[2:]:
-        for step in steps:
-            step(StudyFolder(Path(root)))
+    if step == "tables":
+        outputs.write_tables(folders[0])
+    elif step == "plots":
+        drawn.write_bytes(msgspec.json.encode(outputs.write_figures(folders[0])))
+    elif step == "report":
+        from trainmark.analysis.figures.catalogue import Picture
+
+        pictures = msgspec.json.decode(drawn.read_bytes(), type=list[Picture])
+        outputs.write_report(folders[0], pictures)
+    else:
+        for folder in folders:
+            if folder.manifest.exists() or folder.runs.exists():
+                outputs.render(folder)
+                outputs.print_summary(folder)
+            else:
+                print(f"{folder.root} has nothing to draw yet. First run: snakemake --cores all")
