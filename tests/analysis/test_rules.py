@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import time
 from dataclasses import replace
@@ -79,3 +80,10 @@ def test_figures_before_any_run_says_what_to_do_and_trains_nothing(tmp_path):
     here = Workdir(tmp_path).configure()
     assert "First run: snakemake --cores all" in here.run("--", "figures")
     assert not here.study.root.exists()
+
+
+def test_what_the_rules_and_the_commands_import_leaves_pandas_out():
+    # Not in a real dry run, where Snakemake's SLURM plugin imports it anyway.
+    modules = "trainmark.cli, trainmark.launch.invocation"
+    code = f"import sys; sys.modules['pandas'] = None; import {modules}"
+    subprocess.run([sys.executable, "-c", code], check=True)
