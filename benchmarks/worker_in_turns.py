@@ -14,16 +14,16 @@ start_framework = process.start_framework
 
 def start_in_turns(*settings: Any) -> None:
     start_framework(*settings)
-    from trainmark.worker.loop import Loop
+    from trainmark.worker.loop import TrainingLoop
 
-    after_window, turn = Loop._after_window, Turn()
+    after_window, turn = TrainingLoop._after_window, Turn()
 
-    def after_window_in_turns(loop: Loop, scores: Any, seconds: float) -> bool:
+    def after_window_in_turns(loop: TrainingLoop, scores: Any, seconds: float) -> bool:
         go_on = after_window(loop, scores, seconds)
         turn.took(len(scores))
         return go_on
 
-    Loop._after_window = after_window_in_turns
+    TrainingLoop._after_window = after_window_in_turns
 
 
 process.start_framework = start_in_turns

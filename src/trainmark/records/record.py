@@ -15,6 +15,8 @@ FORMAT = 1
 
 Status = Literal["ok", "oom", "diverged", "skipped", "unsupported", "invalid", "failed", "timeout"]
 UNFINISHED: frozenset[Status] = frozenset({"failed", "timeout"})
+# The reason in the draft of a run that is under way, which stands if the run is killed.
+CUT_OFF = "The run was cut off before it ended."
 
 
 def now() -> str:

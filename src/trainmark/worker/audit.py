@@ -13,13 +13,13 @@ import numpy as np
 
 from trainmark.records.record import Fingerprint
 from trainmark.study.spec import RunSpec
-from trainmark.worker.checkpoint import State
 from trainmark.worker.engines.base import Engine
 from trainmark.worker.feed import Feed
 from trainmark.worker.models import every_layer
 from trainmark.worker.optimizers import PROBE_RATE, first_gradients
 from trainmark.worker.steppers import Stepper, make_stepper, run_once
 from trainmark.worker.task import Task
+from trainmark.worker.workload import State
 
 BUCKETS = 64
 _SIGNS_LENGTH = BUCKETS * 4099

@@ -9,9 +9,9 @@ import numpy as np
 from trainmark.files import atomic_file
 from trainmark.paths import RunFolder
 from trainmark.worker.progress import Progress
+from trainmark.worker.workload import State
 
 KEPT = 2  # so that a damaged one has one to fall back on
-State = list[np.ndarray]
 
 
 def save(folder: RunFolder, progress: Progress, state: State) -> None:

@@ -1,7 +1,7 @@
 """Evidence of what executed, and the checks of it against what was asked for."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from trainmark.records.record import Evidence
@@ -87,6 +87,25 @@ def _compute_type(profile: Profile, spec: RunSpec) -> str | None:
 def _rnn_kernel(profile: Profile, recurrent: bool) -> str:
     fused = (kernel for kernel, ops in _RNN_KERNELS.items() if profile.ran(*ops))
     return next(fused, "generic" if recurrent else "none")
+
+
+def cautions(spec: RunSpec, evidence: Evidence, profile: Profile | None) -> Iterator[str]:
+    kind = spec.shape.kind
+    if kind != "cpu" and profile and not profile.on_accelerator:
+        yield (
+            f"The profiler saw nothing on the {kind.upper()}, so what ran is unknown. The log may "
+            "say why; on a GPU it needs CUPTI, and no other profiler."
+        )
+    if evidence.replica_masks == "same" and spec.cell.loop == "fit":
+        yield (
+            "Keras's fit gave every replica the same dropout masks, which regularizes less than "
+            "on one device. Use `loop: tuned` to compare accuracy."
+        )
+    if kind == "gpu" and evidence.transport in ("grpc", "nccl Socket"):
+        yield (
+            f"Gradients crossed nodes over TCP ({evidence.transport}). If the cluster has "
+            "InfiniBand, see docs/containers.md."
+        )
 
 
 def contradiction(spec: RunSpec, evidence: Evidence) -> str | None:

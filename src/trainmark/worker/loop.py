@@ -1,8 +1,9 @@
-"""The training loop: one for every framework, every length and both ways of taking steps."""
+"""The training loop: one for every workload and every length of run."""
 
 import math
 import signal
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,21 +12,18 @@ import numpy as np
 from trainmark.paths import RunFolder
 from trainmark.study.job import Job
 from trainmark.study.spec import RunSpec
+from trainmark.study.world import World
 from trainmark.worker import checkpoint
-from trainmark.worker.cluster import rank
-from trainmark.worker.engines.base import Engine
-from trainmark.worker.feed import Feed
 from trainmark.worker.outcomes import Interrupted
 from trainmark.worker.progress import Progress
 from trainmark.worker.sensors import Sensors
-from trainmark.worker.steppers import Stepper, in_windows
-from trainmark.worker.task import Task
+from trainmark.worker.workload import Clock, Workload
 
 # A window is long enough to dwarf its syncs, and short enough for SIGTERM to be heard in time.
 SHORTEST_WINDOW_S, LONGEST_WINDOW_S = 0.25, 5.0
 WINDOWS_A_RUN = 400
 CURVE_POINTS = 100
-LOG_EVERY_S = 10.0
+LOG_EVERY_S = DRAFT_EVERY_S = 10.0
 
 
 def sample_order(spec: RunSpec, epoch: int) -> np.ndarray:
@@ -34,11 +32,23 @@ def sample_order(spec: RunSpec, epoch: int) -> np.ndarray:
     return shuffled[: spec.steps_per_epoch * spec.cell.batch].reshape(-1, spec.cell.batch)
 
 
-class Loop:
+def in_windows(order: np.ndarray, most_steps: int) -> list[np.ndarray]:
+    """Windows of about equal length, so that none is a short and noisy remainder."""
+    return np.array_split(order, math.ceil(len(order) / most_steps))
+
+
+class TrainingLoop:
     def __init__(
-        self, job: Job, engine: Engine, task: Task, progress: Progress, step_s: float
+        self,
+        job: Job,
+        workload: Workload,
+        progress: Progress,
+        step_s: float,
+        world: World,
+        clock: Clock = time.perf_counter,
     ) -> None:
-        self.job, self.engine, self.task, self.progress = job, engine, task, progress
+        self.job, self.workload, self.progress = job, workload, progress
+        self.world, self.clock = world, clock
         self.spec = spec = job.spec
         self.folder = RunFolder(Path(job.run_dir))
         self.sensors = Sensors(spec.shape, progress.sensors)
@@ -49,33 +59,35 @@ class Loop:
         window_s = min(max(length_s / WINDOWS_A_RUN, SHORTEST_WINDOW_S), LONGEST_WINDOW_S)
         self._window_steps = math.ceil(window_s / step_s)
         self._terminated = self._interrupted = self._out_of_time = False
-        self._saved_at = self._logged_at = time.monotonic()
-        self._test_steps = engine.test_steps(task)
+        self._saved_at = self._logged_at = clock()
+        self._drafted_at = -math.inf
+        self._evaluates = spec.data.test_samples > 0
 
-    def train(self, stepper: Stepper, feed: Feed, test_feed: Feed | None) -> None:
-        spec, progress = self.spec, self.progress
+    def run(self, keep_draft: Callable[[], None] = lambda: None) -> None:
+        spec, progress, workload = self.spec, self.progress, self.workload
+        self._keep_draft = keep_draft
         signal.signal(signal.SIGTERM, self._note_sigterm)
         self._out_of_time = self._agreed(self._time_is_up())[0]
         # A checkpoint may have been saved after an epoch's last step but before its evaluation.
         while progress.epoch_losses or not self._finished():
             rate = spec.training.optimizer.rate(spec.cell.batch, progress.epoch)
-            self.task.optimizer.learning_rate = rate
+            workload.set_learning_rate(rate)
             order = sample_order(spec, progress.epoch)[len(progress.epoch_losses) :]
             if self._last_step:
                 order = order[: self._last_step - progress.step]
             if len(order) and not self._finished():
-                feed.waited_s = 0.0
-                self.engine.reset_peak_memory()  # compiling tries kernels in scratch space
+                windows = in_windows(order, self._window_steps)
+                workload.reset_peak_memory()  # compiling tries kernels in scratch space
                 with self.sensors.metering_energy():
-                    stepper.run(feed, in_windows(order, self._window_steps), self._after_window)
-                progress.waited_s += feed.waited_s
+                    workload.train(windows, self._after_window, self.clock)
+                progress.waited_s += workload.waited_s
             if self._interrupted:
                 raise Interrupted
-            test = self._evaluate(test_feed) if test_feed and not self.diverged else None
-            progress.end_epoch(rate or None, test, self.task.metric is not None)
+            test = self._evaluate() if self._evaluates and not self.diverged else None
+            progress.end_epoch(rate or None, test, workload.has_metric)
             self._log_epoch()
         # The last step's update is seen by no training loss.
-        self.diverged |= bool(test_feed) and progress.history.val_loss[-1] is None
+        self.diverged |= self._evaluates and progress.history.val_loss[-1] is None
 
     def _finished(self) -> bool:
         return self.diverged or self._out_of_time or self.progress.step == self._last_step
@@ -88,44 +100,46 @@ class Loop:
         losses, metrics = scores.T.tolist()
         progress.add_window(losses, metrics, seconds)
         self.diverged = not np.isfinite(losses).all()
-        self.sensors.read(self.engine.peak_memory_mb())
+        self.sensors.read(self.workload.peak_memory_mb())
         self.folder.heartbeat.touch()
         self._out_of_time, terminated, checkpoint_due = self._agreed(
             self._time_is_up(),
             self._terminated,
-            time.monotonic() - self._saved_at >= self.job.checkpoint_s,
+            self.clock() - self._saved_at >= self.job.checkpoint_s,
         )
         if steps := self.spec.training.steps:
             progress.extend_curve(losses, math.ceil(steps / CURVE_POINTS), self._finished())
+        if self.clock() - self._drafted_at >= DRAFT_EVERY_S:
+            self._keep_draft()
+            self._drafted_at = self.clock()
         if self._finished():
             return False
         if terminated or checkpoint_due:
-            state = self.engine.snapshot(self.task)  # every rank: reading may take a collective
-            if rank() == 0:
+            state = self.workload.snapshot()  # every rank: reading may take a collective
+            if self.world.rank == 0:
                 checkpoint.save(self.folder, progress, state)
-            self._saved_at = time.monotonic()
-        if time.monotonic() - self._logged_at >= LOG_EVERY_S:
+            self._saved_at = self.clock()
+        if self.clock() - self._logged_at >= LOG_EVERY_S:
             self._log(f"step {progress.step}: loss {losses[-1]:.4g}")
         self._interrupted = terminated
         return not terminated
 
     def _agreed(self, *wishes: bool) -> list[bool]:
         """Nodes' clocks and signals differ, and all must stop or save at the same step."""
-        return [bool(value) for value in self.engine.largest_on_any_node(list(wishes))]
+        return [bool(value) for value in self.workload.largest_on_any_rank(list(wishes))]
 
     def _note_sigterm(self, *_: object) -> None:
         self._terminated = True
 
-    def _evaluate(self, feed: Feed) -> tuple[float, float]:
+    def _evaluate(self) -> tuple[float, float]:
         samples, batch = self.spec.data.test_samples, self.spec.cell.batch
         order = np.concatenate([np.arange(samples), np.full(-samples % batch, -1)])
         totals = np.zeros(2)
-        self.engine.pool_statistics(self.task)
-        for piece in feed.pieces(in_windows(order.reshape(-1, batch), 4 * self._window_steps)):
-            by_step = self.engine.fetch([self._test_steps(piece.data, piece.indices)])
-            for step_totals in by_step:  # in order, whatever the windows were
-                totals += step_totals
-            self.folder.heartbeat.touch()
+        windows = in_windows(order.reshape(-1, batch), 4 * self._window_steps)
+        for number, of_batch in enumerate(self.workload.evaluate(windows)):
+            totals += of_batch  # in order, whatever the windows were
+            if number % self._window_steps == 0:
+                self.folder.heartbeat.touch()
         return float(totals[0] / samples), float(totals[1] / samples)
 
     def _log_epoch(self) -> None:
@@ -140,4 +154,4 @@ class Loop:
         length_s = self.spec.training.seconds or (self._last_step or 0) * step_s
         left = timedelta(seconds=round(max(0.0, length_s - progress.training_s)))
         print(f"{what}; {1000 * step_s:.4g} ms a step, about {left} left", flush=True)
-        self._logged_at = time.monotonic()
+        self._logged_at = self.clock()

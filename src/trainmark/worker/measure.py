@@ -8,87 +8,66 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-import keras
 import numpy as np
 
-from trainmark.errors import UserError
 from trainmark.paths import RunFolder
-from trainmark.records.record import Cost, Evidence, Record, Timing
+from trainmark.records.record import Evidence, Record, Timing
 from trainmark.study.job import Job
 from trainmark.study.spec import RunSpec
+from trainmark.study.world import World
 from trainmark.worker import checkpoint
-from trainmark.worker.audit import take_fingerprint
-from trainmark.worker.cluster import rank
-from trainmark.worker.engines.base import Engine
-from trainmark.worker.evidence import contradiction, with_profile, with_traffic
-from trainmark.worker.feed import Feed, Split
-from trainmark.worker.loop import Loop, sample_order
-from trainmark.worker.models import every_layer
+from trainmark.worker.drafts import draft_so_far
+from trainmark.worker.evidence import cautions, contradiction, with_profile, with_traffic
+from trainmark.worker.loop import TrainingLoop, sample_order
 from trainmark.worker.profile import write_trace
 from trainmark.worker.progress import Progress
 from trainmark.worker.sensors import peak_host_memory_mb
-from trainmark.worker.steppers import Stepper, make_stepper, run_once
-from trainmark.worker.task import Task, build_task
+from trainmark.worker.workload import Clock, State, Workload
 
 WARMUP_S = 0.1
-DATA_SHARE_OF_MEMORY = 0.25
 PROFILED_STEPS, PROFILED_S = 3, 0.2
+_LONGEST_REASON = 400
 Seen = TypeVar("Seen")
 
 
-def measure(job: Job, engine: Engine, record: Record) -> Record:
-    spec, folder = job.spec, RunFolder(Path(job.run_dir))
-    if spec.cell.batch % engine.replicas:  # a TPU's cores are not known until now
-        raise UserError(f"Batch {spec.cell.batch} does not divide by {engine.replicas} replicas.")
-    feed, test_feed = _load_data(job, engine)
-    with engine.scope():
-        task = build_task(spec, job.source, np.array(feed.split.x[:2]))
-    initial = engine.snapshot(task)
+def measure_run(
+    job: Job, workload: Workload, record: Record, world: World, clock: Clock = time.perf_counter
+) -> Record:
+    folder, hardware = RunFolder(Path(job.run_dir)), record.machine.hardware
+    workload.load()
+    initial = workload.snapshot()
     folder.heartbeat.touch()
 
-    stepper = make_stepper(spec.cell, engine, task)
-    timing, step_s = _warm_up(spec, engine, stepper, feed, folder)
-    progress, state = Progress(record.started_at, record.machine.hardware, timing), initial
-    if resumed := checkpoint.load_latest(folder, initial, record.machine.hardware):
+    timing, step_s = _warm_up(job.spec, workload, folder, clock)
+    progress, state = Progress(record.started_at, hardware, timing), initial
+    if resumed := checkpoint.load_latest(folder, initial, hardware):
         progress, state = resumed
         progress.timing.resumed_at_steps.append(progress.step)
         print(f"Resuming at step {progress.step}.", flush=True)
-    engine.restore(task, state)
+    workload.restore(state)
 
-    loop = Loop(job, engine, task, progress, step_s)
-    loop.train(stepper, feed, test_feed)
-    record = replace(
+    # The record holds the very lists that the loop fills.
+    measured = replace(
         record,
         started_at=progress.started_at,
         timing=progress.timing,
         history=progress.history,
         curve=progress.curve,
-        disturbance=loop.sensors.disturbance(),
-        cost=Cost(
-            parameters=int(task.model.count_params()),
-            forward_flops=task.forward_flops,
-            host_memory_mb=peak_host_memory_mb(),
-            device_memory_mb=loop.sensors.device_memory_mb(),
-            energy_j=loop.sensors.energy_j(),
-        ),
     )
+    loop = TrainingLoop(job, workload, progress, step_s, world, clock)
+    loop.run(lambda: draft_so_far(job, world, measured))
+    cost = replace(
+        workload.size(),
+        host_memory_mb=peak_host_memory_mb(),
+        device_memory_mb=loop.sensors.device_memory_mb(),
+        energy_j=loop.sensors.energy_j(),
+    )
+    record = replace(measured, disturbance=loop.sensors.disturbance(), cost=cost)
     if loop.diverged:
         reason = f"The loss was not finite by step {progress.step}; lower the learning rate."
         return replace(record, status="diverged", reason=reason)
-    return _examine(job, engine, task, stepper, feed, initial, progress, record)
-
-
-def _load_data(job: Job, engine: Engine) -> tuple[Feed, Feed | None]:
-    data, batch = job.spec.data, job.spec.cell.batch
-    room = DATA_SHARE_OF_MEMORY * engine.memory_bytes()
-    if job.device_data_mb is not None:
-        room = job.device_data_mb * 2**20
-    feed = Feed(engine, Split.open(Path(job.data_dir), "train", data.train_samples), batch, room)
-    if not data.test_samples:
-        return feed, None
-    room -= 0 if feed.resident is None else feed.split.nbytes
-    test = Split.open(Path(job.data_dir), "test", data.test_samples)
-    return feed, Feed(engine, test, batch, room)
+    draft_so_far(job, world, record)
+    return _examine(job, workload, world, initial, progress, record)
 
 
 def _some_batches(spec: RunSpec, steps: int) -> np.ndarray:
@@ -96,19 +75,19 @@ def _some_batches(spec: RunSpec, steps: int) -> np.ndarray:
 
 
 def _warm_up(
-    spec: RunSpec, engine: Engine, stepper: Stepper, feed: Feed, folder: RunFolder
+    spec: RunSpec, workload: Workload, folder: RunFolder, clock: Clock
 ) -> tuple[Timing, float]:
     """The time of compilation and of warm-up, and an estimate of a step's."""
 
     def timed(steps: int) -> float:
-        seconds = run_once(stepper, feed, _some_batches(spec, steps))[1]
+        seconds = workload.seconds_for(_some_batches(spec, steps), clock)
         folder.heartbeat.touch()
-        return engine.largest_on_any_node([seconds])[0]
+        return workload.largest_on_any_rank([seconds])[0]
 
-    started = time.perf_counter()
-    with engine.compiling():
+    started = clock()
+    with workload.compiling():
         timed(1)
-    first_s = time.perf_counter() - started
+    first_s = clock() - started
     steps, warmup_s = 1, timed(1)
     step_s = warmup_s
     wanted = spec.training.warmup_steps or max(2, math.ceil(WARMUP_S / step_s))
@@ -121,14 +100,7 @@ def _warm_up(
 
 
 def _examine(
-    job: Job,
-    engine: Engine,
-    task: Task,
-    stepper: Stepper,
-    feed: Feed,
-    initial: checkpoint.State,
-    progress: Progress,
-    record: Record,
+    job: Job, workload: Workload, world: World, initial: State, progress: Progress, record: Record
 ) -> Record:
     """Profilers slow what follows them, so all of this comes after the clock has stopped."""
     spec, folder, warnings = job.spec, RunFolder(Path(job.run_dir)), []
@@ -143,54 +115,42 @@ def _examine(
             warnings.append(f"{what} could not be observed ({type(error).__name__}); see the log.")
             return None
 
-    pulled = spec.cell.loop == "fit" and feed.resident is None  # by Keras, out of our sight
-    evidence = Evidence(
-        replicas=engine.replicas,
-        strategy=engine.strategy_name,
-        feed=feed.kind if spec.cell.loop == "tuned" or pulled else "host",
-        input_wait_share=(
-            round(progress.waited_s / progress.training_s, 4) if spec.cell.loop == "tuned" else None
-        ),
-        replicas_agree=observed("The replicas' weights", lambda: engine.replicas_agree(task)),
-        replica_masks=observed("The dropout masks", lambda: engine.replica_masks(task)),
-        replica_batches=engine.replica_batches,
-    )
-    step_s = engine.largest_on_any_node([progress.training_s / progress.step])[0]
+    evidence = workload.evidence(observed)
+    if spec.cell.loop == "tuned":  # `fit` pulls its batches out of our sight
+        waited = round(progress.waited_s / progress.training_s, 4)
+        evidence = replace(evidence, input_wait_share=waited)
+    step_s = workload.largest_on_any_rank([progress.training_s / progress.step])[0]
     steps = PROFILED_STEPS if job.trace else min(PROFILED_STEPS, math.ceil(PROFILED_S / step_s))
     batches = _some_batches(spec, steps)
-    profile = observed("What ran", lambda: engine.profile(lambda: run_once(stepper, feed, batches)))
+    profile = observed("What ran", lambda: workload.profile(lambda: workload.seconds_for(batches)))
     if profile:
-        recurrent = any(isinstance(layer, keras.layers.RNN) for layer in every_layer(task.model))
-        evidence = with_profile(evidence, profile, spec, recurrent)
-        evidence = with_traffic(evidence, profile, steps, feed.resident_sizes(*batches.shape))
-        if spec.shape.kind != "cpu" and not profile.on_accelerator:
-            warnings.append(
-                f"The profiler saw nothing on the {spec.shape.kind.upper()}, so what ran is "
-                "unknown. The log may say why; on a GPU it needs CUPTI, and no other profiler."
-            )
-        if job.trace and rank() == 0:
+        evidence = with_profile(evidence, profile, spec, workload.recurrent)
+        evidence = with_traffic(evidence, profile, steps, workload.resident_sizes(*batches.shape))
+        if job.trace and world.rank == 0:
             observed("The trace", lambda: write_trace(profile, folder.trace))
-    fingerprint = observed(
-        "The gradients", lambda: take_fingerprint(spec, engine, task, stepper, feed, initial)
-    )
-    ceiling = observed("The matmul rate", engine.matmul_rate) if job.measure_ceiling else None
-    if evidence.replica_masks == "same" and spec.cell.loop == "fit":
-        warnings.append(
-            "Keras's fit gave every replica the same dropout masks, which regularizes less than "
-            "on one device. Use `loop: tuned` to compare accuracy."
-        )
-    if spec.shape.kind == "gpu" and evidence.transport in ("grpc", "nccl Socket"):
-        warnings.append(
-            f"Gradients crossed nodes over TCP ({evidence.transport}). If the cluster has "
-            "InfiniBand, see docs/containers.md."
-        )
-    reason = contradiction(spec, evidence)
+    reason = _contradiction_on_any_rank(spec, evidence, workload, world)
+    fingerprint = observed("The gradients", lambda: workload.fingerprint(initial))
+    ceiling = observed("The matmul rate", workload.matmul_rate) if job.measure_ceiling else None
     return replace(
         record,
         status="invalid" if reason else "ok",
-        reason=reason or "",
-        warnings=warnings,
+        reason=reason,
+        warnings=[*warnings, *cautions(spec, evidence, profile)],
         evidence=evidence,
         fingerprint=fingerprint,
         cost=replace(record.cost, ceiling_flops_per_s=ceiling),
     )
+
+
+def _contradiction_on_any_rank(
+    spec: RunSpec, evidence: Evidence, workload: Workload, world: World
+) -> str:
+    """Each rank sees only its own devices. Its reason travels as numbers, in a row of its own."""
+    own = contradiction(spec, evidence) or ""
+    if world.size == 1:
+        return own
+    rows = np.zeros((world.size, _LONGEST_REASON))
+    rows[world.rank, : len(own)] = [ord(letter) for letter in own[:_LONGEST_REASON]]
+    gathered = np.reshape(workload.largest_on_any_rank(rows.ravel().tolist()), rows.shape)
+    reasons = ["".join(chr(int(code)) for code in row if code) for row in gathered]
+    return next((f"Rank {rank}: {reason}" for rank, reason in enumerate(reasons) if reason), "")

@@ -3,10 +3,8 @@
 Both report each window to the same callback, read from the same clock.
 """
 
-import math
-import time
-from collections.abc import Callable
 from contextlib import closing
+from time import perf_counter
 from typing import Any, Protocol
 
 import keras
@@ -17,23 +15,22 @@ from trainmark.study.cell import Cell
 from trainmark.worker.engines.base import Engine
 from trainmark.worker.feed import Feed
 from trainmark.worker.task import Task
-
-# Takes a window's [loss, metric] for each step and its seconds; says whether to go on.
-OnWindow = Callable[[np.ndarray, float], bool]
+from trainmark.worker.workload import Clock, OnWindow
 
 
 class Stepper(Protocol):
-    def run(self, feed: Feed, windows: list[np.ndarray], on_window: OnWindow) -> None:
+    def run(
+        self,
+        feed: Feed,
+        windows: list[np.ndarray],
+        on_window: OnWindow,
+        clock: Clock = perf_counter,
+    ) -> None:
         """Take a step for each row of sample indices in each window."""
 
 
 def make_stepper(cell: Cell, engine: Engine, task: Task) -> Stepper:
     return TunedStepper(engine, task) if cell.loop == "tuned" else FitStepper(cell, engine, task)
-
-
-def in_windows(order: np.ndarray, most_steps: int) -> list[np.ndarray]:
-    """Windows of about equal length, so that none is a short and noisy remainder."""
-    return np.array_split(order, math.ceil(len(order) / most_steps))
 
 
 def run_once(stepper: Stepper, feed: Feed, order: np.ndarray) -> tuple[np.ndarray, float]:
@@ -52,17 +49,23 @@ class TunedStepper:
         self._engine = engine
         self._steps = engine.training_steps(task)
 
-    def run(self, feed: Feed, windows: list[np.ndarray], on_window: OnWindow) -> None:
+    def run(
+        self,
+        feed: Feed,
+        windows: list[np.ndarray],
+        on_window: OnWindow,
+        clock: Clock = perf_counter,
+    ) -> None:
         with closing(feed.pieces(windows)) as pieces:
             for window in windows:
-                started = time.perf_counter()
+                started = clock()
                 pending, steps = [], 0
                 while steps < len(window):
                     piece = next(pieces)
                     pending.append(self._steps(piece.data, piece.indices))
                     steps += len(piece.indices)
                 scores = self._engine.fetch(pending)
-                if not on_window(scores, time.perf_counter() - started):
+                if not on_window(scores, clock() - started):
                     return
 
 
@@ -92,37 +95,43 @@ class FitStepper:
             )
         self._compiled = True
 
-    def run(self, feed: Feed, windows: list[np.ndarray], on_window: OnWindow) -> None:
+    def run(
+        self,
+        feed: Feed,
+        windows: list[np.ndarray],
+        on_window: OnWindow,
+        clock: Clock = perf_counter,
+    ) -> None:
         if not self._compiled:
             self._compile(feed.split.y.dtype.name)
         batches = self._engine.batches_for_fit(feed, np.concatenate(windows))
-        clock = _Clock([len(window) for window in windows], on_window)
-        self._task.model.fit(batches, epochs=1, shuffle=False, verbose=0, callbacks=[clock])
+        timer = _Timer([len(window) for window in windows], on_window, clock)
+        self._task.model.fit(batches, epochs=1, shuffle=False, verbose=0, callbacks=[timer])
 
 
-class _Clock(keras.callbacks.Callback):
+class _Timer(keras.callbacks.Callback):
     """Keras turns each step's logs into floats before a callback sees them, which is a sync."""
 
-    def __init__(self, lengths: list[int], on_window: OnWindow) -> None:
+    def __init__(self, lengths: list[int], on_window: OnWindow, clock: Clock) -> None:
         super().__init__()
         self._lengths = iter(lengths)
-        self._on_window = on_window
+        self._on_window, self._clock = on_window, clock
         self._totals = np.zeros(2)
         self._begin_window()
 
     def _begin_window(self) -> None:
         self._length = next(self._lengths, 0)
         self._running: list[tuple[float, float]] = []
-        self._started = time.perf_counter()
+        self._started = self._clock()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._started = time.perf_counter()
+        self._started = self._clock()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._running.append((logs["loss"] * (batch + 1), logs.get("score", 0.0) * (batch + 1)))
         if len(self._running) < self._length:
             return
-        seconds = time.perf_counter() - self._started
+        seconds = self._clock() - self._started
         # The logs are running means; each step's own values are the differences of their totals.
         totals = np.array([self._totals, *self._running])
         self._totals = totals[-1]

@@ -1,5 +1,6 @@
 """From a hardware profile's shape to TensorFlow's devices and strategy."""
 
+import json
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from trainmark.errors import UserError
 from trainmark.study.spec import Shape
+from trainmark.study.world import World
 
 
 def claim_devices(shape: Shape) -> list[Any]:
@@ -46,6 +48,9 @@ def make_strategy(shape: Shape, mirrored: bool, tpu_address: str | None) -> Any:
     if shape.nodes > 1:
         if shape.kind == "cpu" and len(devices) > 1:
             raise UserError("Across nodes TensorFlow has one CPU replica a node. Set replicas: 1.")
+        world = World.here()
+        task = {"type": "worker", "index": world.rank}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": world.peers}, "task": task})
         return tf.distribute.MultiWorkerMirroredStrategy(communication_options=all_reduce(shape))
     if len(devices) > 1 or mirrored:
         return tf.distribute.MirroredStrategy(devices)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainmark.study.job import Job
-from trainmark.worker.cluster import rank
+from trainmark.study.world import rank
 from trainmark.worker.engines import tensorflow_profile, tensorflow_words
 from trainmark.worker.engines.base import Engine, Steps
 from trainmark.worker.engines.tensorflow_batch_norm import fuse_batch_norm

@@ -1,0 +1,1 @@
+"""The workload of a Keras model, on any of its three back ends."""

@@ -1,0 +1,121 @@
+"""A Keras model, an engine and its data, as the measuring loop sees them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from trainmark.errors import UserError
+from trainmark.records.record import Cost, Evidence, Fingerprint
+from trainmark.study.job import Job
+from trainmark.worker.audit import take_fingerprint
+from trainmark.worker.engines import start_engine
+from trainmark.worker.engines.base import Engine
+from trainmark.worker.feed import Feed, Split
+from trainmark.worker.models import every_layer
+from trainmark.worker.profile import Profile
+from trainmark.worker.steppers import Stepper, make_stepper
+from trainmark.worker.task import Task, build_task
+from trainmark.worker.workload import Clock, OnWindow, State, Workload
+
+DATA_SHARE_OF_MEMORY = 0.25
+
+
+def start(job: Job, threads: int) -> Workload:
+    return KerasWorkload(job, start_engine(job, threads))
+
+
+class KerasWorkload(Workload):
+    def __init__(self, job: Job, engine: Engine) -> None:
+        self.job, self.engine, self.accelerator = job, engine, engine.accelerator
+
+    def load(self) -> None:
+        job, spec, engine = self.job, self.job.spec, self.engine
+        if (batch := spec.cell.batch) % engine.replicas:  # a TPU's cores are not known until now
+            raise UserError(f"Batch {batch} does not divide by {engine.replicas} replicas.")
+        feed, test_feed = self._feeds()
+        with engine.scope():
+            task = build_task(spec, job.source, np.array(feed.split.x[:2]))
+        self.use(task, make_stepper(spec.cell, engine, task), feed, test_feed)
+
+    def _feeds(self) -> tuple[Feed, Feed | None]:
+        job, data, batch = self.job, self.job.spec.data, self.job.spec.cell.batch
+        room = DATA_SHARE_OF_MEMORY * self.engine.memory_bytes()
+        if job.device_data_mb is not None:
+            room = job.device_data_mb * 2**20
+        train = Split.open(Path(job.data_dir), "train", data.train_samples)
+        feed = Feed(self.engine, train, batch, room)
+        if not data.test_samples:
+            return feed, None
+        room -= 0 if feed.resident is None else train.nbytes
+        test = Split.open(Path(job.data_dir), "test", data.test_samples)
+        return feed, Feed(self.engine, test, batch, room)
+
+    def use(self, task: Task, stepper: Stepper, feed: Feed, test_feed: Feed | None) -> None:
+        self.task, self.stepper, self.feed, self.test_feed = task, stepper, feed, test_feed
+        self.has_metric = task.metric is not None
+        self.recurrent = any(isinstance(part, keras.layers.RNN) for part in every_layer(task.model))
+        self._test_steps = self.engine.test_steps(task)
+
+    def train(self, windows: list[np.ndarray], on_window: OnWindow, clock: Clock) -> None:
+        self.feed.waited_s = 0.0
+        self.stepper.run(self.feed, windows, on_window, clock)
+        self.waited_s = self.feed.waited_s
+
+    def evaluate(self, windows: list[np.ndarray]) -> Iterator[np.ndarray]:
+        assert self.test_feed
+        self.engine.pool_statistics(self.task)
+        for piece in self.test_feed.pieces(windows):
+            yield from self.engine.fetch([self._test_steps(piece.data, piece.indices)])
+
+    def set_learning_rate(self, rate: float) -> None:
+        self.task.optimizer.learning_rate = rate
+
+    def snapshot(self) -> State:
+        return self.engine.snapshot(self.task)
+
+    def restore(self, state: State) -> None:
+        self.engine.restore(self.task, state)
+
+    def compiling(self) -> AbstractContextManager[object]:
+        return self.engine.compiling()
+
+    def largest_on_any_rank(self, values: list[float]) -> list[float]:
+        return self.engine.largest_on_any_node(values)
+
+    def reset_peak_memory(self) -> None:
+        self.engine.reset_peak_memory()
+
+    def peak_memory_mb(self) -> float | None:
+        return self.engine.peak_memory_mb()
+
+    def size(self) -> Cost:
+        return Cost(int(self.task.model.count_params()), self.task.forward_flops)
+
+    def evidence(self, observed: Callable[..., Any]) -> Evidence:
+        engine, task = self.engine, self.task
+        by_fit = self.job.spec.cell.loop == "fit" and self.feed.resident is not None
+        return Evidence(
+            replicas=engine.replicas,
+            strategy=engine.strategy_name,
+            feed="host" if by_fit else self.feed.kind,
+            replicas_agree=observed("The replicas' weights", lambda: engine.replicas_agree(task)),
+            replica_masks=observed("The dropout masks", lambda: engine.replica_masks(task)),
+            replica_batches=engine.replica_batches,
+        )
+
+    def profile(self, work: Callable[[], object]) -> Profile:
+        return self.engine.profile(work)
+
+    def resident_sizes(self, steps: int, batch: int) -> set[int]:
+        return self.feed.resident_sizes(steps, batch)
+
+    def fingerprint(self, initial: State) -> Fingerprint | None:
+        spec = self.job.spec
+        return take_fingerprint(spec, self.engine, self.task, self.stepper, self.feed, initial)
+
+    def matmul_rate(self) -> float:
+        return self.engine.matmul_rate()

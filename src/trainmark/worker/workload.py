@@ -1,0 +1,111 @@
+"""The one seam between the measuring loop and what it trains."""
+
+import importlib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+
+from trainmark.records.record import Cost, Evidence, Fingerprint
+from trainmark.study.job import Job
+from trainmark.worker.profile import Profile
+
+# By framework, the module whose `start(job, threads)` claims the devices and gives a Workload.
+WORKLOADS = {
+    "tensorflow": "keras.workload",
+    "jax": "keras.workload",
+    "torch": "keras.workload",
+}
+
+State = list[np.ndarray]
+Clock = Callable[[], float]
+# Takes a window's [loss, metric] for each step and its seconds; says whether to go on.
+OnWindow = Callable[[np.ndarray, float], bool]
+# Calls a function and gives its result. If that fails, it warns under the name and gives None.
+Observer = Callable[[str, Callable[[], object]], object]
+
+
+class Workload(ABC):
+    """A model with its data and optimizer. A window has a row of sample indices for each step.
+
+    The defaults are those of one process that can tell nothing about itself.
+    """
+
+    accelerator: str | None = None  # its model
+    has_metric = False
+    recurrent = False
+    waited_s = 0.0  # for input, in the last call of `train`
+
+    @abstractmethod
+    def load(self) -> None:
+        """Build the model, and bring the data to the devices."""
+
+    @abstractmethod
+    def train(self, windows: list[np.ndarray], on_window: OnWindow, clock: Clock) -> None:
+        """Take each window's steps, wait for the device, and report the window."""
+
+    @abstractmethod
+    def evaluate(self, windows: list[np.ndarray]) -> Iterator[np.ndarray]:
+        """The summed [loss, metric] of each batch of test samples. Negative indices are padding."""
+
+    @abstractmethod
+    def set_learning_rate(self, rate: float) -> None: ...
+
+    @abstractmethod
+    def snapshot(self) -> State:
+        """All that training changes."""
+
+    @abstractmethod
+    def restore(self, state: State) -> None: ...
+
+    def compiling(self) -> AbstractContextManager[object]:
+        """The first training step is taken inside this."""
+        return nullcontext()
+
+    def largest_on_any_rank(self, values: list[float]) -> list[float]:
+        return values
+
+    def reset_peak_memory(self) -> None:  # noqa: B027
+        """Forget what compiling took."""
+
+    def peak_memory_mb(self) -> float | None:
+        return None
+
+    def size(self) -> Cost:
+        """Its parameters and FLOPs."""
+        return Cost()
+
+    def evidence(self, observed: Observer) -> Evidence:
+        """What it knows of itself without a profiler."""
+        return Evidence()
+
+    def profile(self, work: Callable[[], object]) -> Profile | None:
+        return None
+
+    def resident_sizes(self, steps: int, batch: int) -> set[int]:
+        """In bytes, of the arrays that no step should copy."""
+        return set()
+
+    def fingerprint(self, initial: State) -> Fingerprint | None:
+        return None
+
+    def matmul_rate(self) -> float | None:
+        return None
+
+    def seconds_for(self, window: np.ndarray, clock: Clock = time.perf_counter) -> float:
+        taken: list[float] = []
+
+        def keep(_: np.ndarray, seconds: float) -> bool:
+            taken.append(seconds)
+            return True
+
+        self.train([window], keep, clock)
+        return taken[0]
+
+
+def start_workload(job: Job, threads: int) -> Workload:
+    module = importlib.import_module(f"{__package__}.{WORKLOADS[job.spec.cell.framework]}")
+    workload: Workload = module.start(job, threads)
+    return workload
