@@ -24,9 +24,9 @@ from pathlib import Path
 
 import psutil
 
-from trainmark.paths import ASSETS, StudyFolder
 from trainmark.records.read import current, read_shelf
 from trainmark.records.record import UNFINISHED, Record
+from trainmark.spec.paths import ASSETS, StudyFolder
 
 SCRIPTS = {"worker": "scripts/train.py", "launcher": "scripts/launch.py"}
 VICTIMS = ("worker", "launcher", "snakemake", "everything")

@@ -40,13 +40,13 @@ from benchmarks.gpu_check_paths import (  # noqa: E402
     spec_of,
     why_not,
 )
-from trainmark.files import write_atomically  # noqa: E402
-from trainmark.launch.gpus import find_gpus, idlest, too_old  # noqa: E402
-from trainmark.launch.software import host_build  # noqa: E402
-from trainmark.paths import RunFolder, StudyFolder  # noqa: E402
-from trainmark.study.cell import Framework  # noqa: E402
-from trainmark.study.job import Job  # noqa: E402
-from trainmark.study.spec import DataSpec, RunSpec  # noqa: E402
+from trainmark.machine.gpus import find_gpus, idlest, too_old  # noqa: E402
+from trainmark.machine.software import host_build  # noqa: E402
+from trainmark.spec.cell import Framework  # noqa: E402
+from trainmark.spec.files import write_atomically  # noqa: E402
+from trainmark.spec.job import Job  # noqa: E402
+from trainmark.spec.paths import RunFolder, StudyFolder  # noqa: E402
+from trainmark.spec.run import DataSpec, RunSpec  # noqa: E402
 
 BUDGET_S = 525
 LONGEST_RUN = 0.3  # of all the time, so that a run that hangs leaves some for the others

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
-from trainmark.study.cell import Cell, Framework, Kind, always_compiles
-from trainmark.study.spec import DataSpec, NetworkSpec, Optimizer, RunSpec, Shape, Training
-from trainmark.study.support import unsupported_reason
+from trainmark.spec.cell import Cell, Framework, Kind, always_compiles
+from trainmark.spec.run import DataSpec, NetworkSpec, Optimizer, RunSpec, Shape, Training
+from trainmark.spec.support import unsupported_reason
 
 TOO_LARGE = "too-large"
 TOO_LARGE_SOURCE = """

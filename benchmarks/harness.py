@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainmark.analysis.statistics import Estimate, geometric_mean, paired_ratio
 from trainmark.data import datasets
-from trainmark.files import write_atomically
-from trainmark.paths import ASSETS, RunFolder
+from trainmark.plan.resolve import resolve_studies
 from trainmark.records.read import read_record
 from trainmark.records.record import Record, new_id
+from trainmark.spec.files import write_atomically
+from trainmark.spec.job import Job
+from trainmark.spec.paths import ASSETS, RunFolder
+from trainmark.stats.intervals import Estimate, geometric_mean, paired_ratio
 from trainmark.study.config import Config
-from trainmark.study.job import Job
-from trainmark.study.resolve import resolve_studies
 from trainmark.study.study import Study
 
 BASELINES = Path(__file__).parent / "baselines"

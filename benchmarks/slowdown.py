@@ -1,7 +1,7 @@
 """Does `trainmark compare` flag a network that was made to do twice the work?"""
 
 from benchmarks.harness import Bench
-from trainmark.analysis.compare import run_compare
+from trainmark.report.compare import run_compare
 
 NETWORK = """
 import keras

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from statistics import median
 
-from trainmark.analysis.statistics import Estimate, geometric_mean
+from trainmark.stats.intervals import Estimate, geometric_mean
 
 # The first holds the compilation, and the second is still warming up.
 _UNCOUNTED_TURNS = 2

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from trainmark.paths import ASSETS
-from trainmark.starter import start_folder
+from trainmark.spec.paths import ASSETS
+from trainmark.workflow.starter import start_folder
 
 
 @pytest.mark.slow

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from support.workflows import TINY
 
-from trainmark.errors import UserError
-from trainmark.paths import ASSETS
-from trainmark.starter import snakemake_command, start_folder
+from trainmark.spec.errors import UserError
+from trainmark.spec.paths import ASSETS
+from trainmark.workflow.starter import snakemake_command, start_folder
 
 UV = Path(sys.executable).with_name("uv")
 

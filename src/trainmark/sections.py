@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from trainmark.errors import suggestion
+from trainmark.spec.errors import suggestion
 
 Item = TypeVar("Item")
 

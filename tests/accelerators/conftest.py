@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from trainmark.paths import ASSETS
+from trainmark.spec.paths import ASSETS
 
 
 @pytest.fixture(scope="session")

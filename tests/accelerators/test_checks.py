@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from trainmark.records.record import Evidence
-from trainmark.worker import evidence as checks
-from trainmark.worker.profile import Event, Profile, Transfer
+from trainmark.worker.observe import evidence as checks
+from trainmark.worker.observe.profile import Event, Profile, Transfer
 
 HONEST = Evidence(
     devices=["GPU:0", "GPU:1"],

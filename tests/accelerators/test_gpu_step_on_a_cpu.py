@@ -7,13 +7,13 @@ import sys
 import pytest
 from support.workers import synthetic
 
-from trainmark.study.spec import NetworkSpec
+from trainmark.spec.run import NetworkSpec
 
 pytestmark = pytest.mark.slow
 
 AS_ON_A_GPU = """
 from dataclasses import replace
-from trainmark.worker.engines.tensorflow_engine import TensorFlowEngine as Engine
+from trainmark.worker.keras.engines.tensorflow_engine import TensorFlowEngine as Engine
 start = Engine.__init__
 def started(self, *args):
     start(self, *args)
@@ -23,8 +23,8 @@ Engine.reset_peak_memory = Engine.peak_memory_mb = lambda self: None  # a CPU co
 """
 PIECES = """
 import json, numpy as np, tensorflow as tf
-from trainmark.study.spec import Shape
-from trainmark.worker.engines import tensorflow_devices, tensorflow_profile, tensorflow_words
+from trainmark.spec.run import Shape
+from trainmark.worker.keras.engines import tensorflow_devices, tensorflow_profile, tensorflow_words
 tensorflow_devices.claim_devices(Shape("cpu", replicas=2))
 bits, same = np.random.default_rng(0).integers(0, 256, 4000, np.uint8), []
 for dtype in ("uint8", "int16", "float16", "int32", "float32", "int64", "float64"):

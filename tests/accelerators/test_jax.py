@@ -9,10 +9,10 @@ import pytest
 from support.workers import synthetic
 
 from trainmark.records.record import Evidence
-from trainmark.study.spec import NetworkSpec
-from trainmark.worker.evidence import with_profile
+from trainmark.spec.run import NetworkSpec
+from trainmark.worker.observe.evidence import with_profile
+from trainmark.worker.observe.profile import Event, Profile
 from trainmark.worker.observe.stablehlo import compute_types, library_calls
-from trainmark.worker.profile import Event, Profile
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +27,7 @@ def build(shape, classes):
 """
 EVERY_DEVICE_TAKES_ALL = """
 import jax
-from trainmark.worker.engines.jax_engine import JaxEngine
+from trainmark.worker.keras.engines.jax_engine import JaxEngine
 JaxEngine._jit = lambda self, step, outputs, **options: jax.jit(
     step, in_shardings=self._on_each, out_shardings=outputs, **options)
 """

@@ -1,6 +1,6 @@
 import pytest
 
-from trainmark.study.support import unsupported_reason
+from trainmark.spec.support import unsupported_reason
 from trainmark.worker.outcomes import verdict_on
 
 FAILING = """
@@ -85,7 +85,8 @@ def test_a_layer_that_cannot_have_cudnn_never_falls_back_in_silence(workers, fra
     """A CPU stands for any reason that Keras has to leave cuDNN out."""
     past_the_planner = """
 from dataclasses import replace
-from trainmark.worker import models, rnn_kernels
+from trainmark.worker.keras import models
+from trainmark.worker.keras import rnn_kernels
 models.set_kernel = lambda layers, spec: rnn_kernels.set_kernel(
     layers, replace(spec, cell=replace(spec.cell, rnn_kernel="cudnn")))
 """

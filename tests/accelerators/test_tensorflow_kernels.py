@@ -10,7 +10,7 @@ import pytest
 from support.workers import synthetic
 
 from trainmark.networks.catalog import BUILTIN
-from trainmark.study.spec import NetworkSpec, Optimizer
+from trainmark.spec.run import NetworkSpec, Optimizer
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from trainmark.worker.observe.kineto import read_kineto
+from trainmark.worker.observe.profile import Transfer
 from trainmark.worker.observe.xplane import Entry, read_xplane
-from trainmark.worker.profile import Transfer
 
 STREAM = "Stream #13(Compute)"
 PARSE = """

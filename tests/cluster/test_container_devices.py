@@ -10,9 +10,9 @@ from tempfile import NamedTemporaryFile, TemporaryDirectory
 import pytest
 from support import engines
 
-from trainmark.launch import images_oci
-from trainmark.launch.gpus import Driver, Gpu
+from trainmark.launch.containers import build_oci
 from trainmark.launch.runtimes import Image, Task, container, runtime_named
+from trainmark.machine.gpus import Driver, Gpu
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("container_engines")]
 
@@ -52,9 +52,9 @@ def describe_gpu():
 def test_a_cdi_file_counts_only_if_podman_really_passes_the_gpu(
     describe_gpu, monkeypatch, name, edits, cause
 ):
-    monkeypatch.setattr(images_oci, "find_gpus", lambda: Driver((Gpu(GPU, "stand-in"),)))
+    monkeypatch.setattr(build_oci, "find_gpus", lambda: Driver((Gpu(GPU, "stand-in"),)))
     describe_gpu(edits, name)
-    problem = images_oci.gpu_problem("podman")
+    problem = build_oci.gpu_problem("podman")
     assert problem is None if cause is None else cause in problem
     assert b"trainmark-trial" not in subprocess.check_output(["podman", "images"])
 

@@ -13,12 +13,12 @@ import psutil
 import pytest
 from support import engines, registry
 
-from trainmark.errors import UserError
-from trainmark.launch import images_auto
-from trainmark.launch.images import plan_image
-from trainmark.launch.images_auto import choose_runtime
-from trainmark.launch.images_build import build_image, forget_if_gone
+from trainmark.launch.containers import choice as images_auto
+from trainmark.launch.containers.build import build_image, forget_if_gone
+from trainmark.launch.containers.choice import choose_runtime
+from trainmark.launch.containers.images import plan_image
 from trainmark.launch.runtimes import Task, runtime_named
+from trainmark.spec.errors import UserError
 from trainmark.study.config import Config, Device
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("container_engines")]
@@ -103,7 +103,7 @@ def test_a_ready_image_is_pulled_once_and_again_after_it_is_removed(engine, publ
     config, log = Config(cache=str(tmp_path / "my cache")), tmp_path / "log"
     plan = plan_image(engine, Device(kind="cpu", image=published), "tensorflow", config)
     image = build_image(plan, log)
-    task, runtime = Task("trainmark.paths"), runtime_named(engine)
+    task, runtime = Task("trainmark.spec.paths"), runtime_named(engine)
     command = runtime.command(task, image)
     assert subprocess.run(command.argv, env=command.environment).returncode == 0
     runtime.clean_up(task)
@@ -156,9 +156,9 @@ def test_a_stopped_build_leaves_nothing_behind(engine, number, port, tmp_path):
     config = engines.settings(engine) | {"cache": str(tmp_path / "cache")}
     code = f"""
 from pathlib import Path
-from trainmark.launch import images
+from trainmark.launch.containers import images
 images.LOCKS = Path({str(tmp_path)!r})
-from trainmark.launch.images_build import build_image
+from trainmark.launch.containers.build import build_image
 from trainmark.study.config import Config, Device
 plan = images.plan_image({engine!r}, Device(kind="cpu"), "tensorflow", Config(**{config!r}))
 build_image(plan, images.LOCKS / "log")

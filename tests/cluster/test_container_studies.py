@@ -22,7 +22,7 @@ import yaml
 from PIL import Image as Picture
 from support import engines
 
-from trainmark.paths import ASSETS
+from trainmark.spec.paths import ASSETS
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("container_engines")]
 

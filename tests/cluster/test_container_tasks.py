@@ -14,10 +14,10 @@ import psutil
 import pytest
 from support import engines
 
-from trainmark.launch.images import plan_image
-from trainmark.launch.images_build import build_image
+from trainmark.launch.containers.build import build_image
+from trainmark.launch.containers.images import plan_image
 from trainmark.launch.runtimes import Image, Task, runtime_named
-from trainmark.paths import PACKAGE
+from trainmark.spec.paths import PACKAGE
 from trainmark.study.config import Config, Device
 
 pytestmark = pytest.mark.cluster
@@ -26,7 +26,7 @@ AWKWARD = '{"hosts": ["a:1", "b:2"], "shell": "$(echo no) `no` $HOME"}'
 LOOK_AROUND = """
 import importlib.util, json, os, socket, sys, trainmark
 from pathlib import Path
-from trainmark.worker.host_memory import host_memory_bytes
+from trainmark.machine.memory import host_memory_bytes
 
 data, out, *elsewhere = map(Path, sys.argv[1:])
 Path("/tmp/large").write_bytes(bytes(100_000_000))

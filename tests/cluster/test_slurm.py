@@ -10,7 +10,7 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
-from support import engines
+from support import engines, two_waves
 from support.clusters import ON_SLURM, empty_queue, jobs_of, queued, running_cluster, slurm
 from support.workflows import Workdir, eventually
 
@@ -249,7 +249,7 @@ def test_the_death_of_one_rank_ends_the_others(here):
     running = here.start(*ON_SLURM)
     running.until(here.checkpoints)
     workers = here.processes("train.py")
-    next(each for each in workers if '"index": 1' in each.environ()["TF_CONFIG"]).kill()
+    next(each for each in workers if '"rank": 1' in each.environ()["TRAINMARK_WORLD"]).kill()
     running.finish(status=1)
     (record,) = here.records()
     assert record.status == "failed"
@@ -286,3 +286,11 @@ def test_ctrl_c_leaves_no_process_no_container_and_no_record(tmp_path, container
     assert (here.processes(), here.records()) == ([], [])
     assert set(engines.containers()) <= before
     assert here.checkpoints()
+
+
+def test_a_policys_second_wave_is_submitted_once_the_first_has_its_records(here):
+    here.configure(two_waves.GRID)
+    here.run(*ON_SLURM, *two_waves.arguments(here), "--until", "study", **two_waves.VARIABLES)
+    *first, second = two_waves.runs_in_order(here)
+    assert (sorted(first), second) == ([(100, 0), (1000, 0)], (100, 1))
+    assert len(jobs_of(here)) == 3

@@ -11,7 +11,7 @@ from support.datafiles import arrays_in, assert_same, idx_files, pictures, read,
 
 from trainmark.data.builtin import BUILTINS, Builtin, Download
 from trainmark.data.datasets import describe, prepare
-from trainmark.errors import UserError
+from trainmark.spec.errors import UserError
 
 FILES = idx_files(pictures())
 FIRST = next(iter(FILES))

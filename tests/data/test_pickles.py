@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainmark.data.pickles import load_plain
-from trainmark.errors import UserError
+from trainmark.spec.errors import UserError
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 plain = st.recursive(

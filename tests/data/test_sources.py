@@ -31,7 +31,7 @@ from support.datafiles import (
 from trainmark.data import limits
 from trainmark.data.cifar import read_cifar
 from trainmark.data.listing import list_source
-from trainmark.errors import UserError
+from trainmark.spec.errors import UserError
 
 GREY, COLOUR = pictures(), pictures((32, 32, 3))
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)

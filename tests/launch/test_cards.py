@@ -5,13 +5,14 @@ import sys
 import pytest
 from support.workflows import Workdir
 
-from trainmark.launch import node, plan, software
-from trainmark.launch.gpus import Driver, Gpu
-from trainmark.launch.hardware import Hardware
-from trainmark.launch.images_auto import Choice
+from trainmark.launch import node, plan
+from trainmark.launch.containers.choice import Choice
 from trainmark.launch.process import Ending
 from trainmark.launch.queue import Queue
 from trainmark.launch.runtimes import Image
+from trainmark.machine import software
+from trainmark.machine.gpus import Driver, Gpu
+from trainmark.machine.hardware import Hardware
 from trainmark.study.load import load_config
 
 P100, V100 = Gpu("GPU-1", "Tesla P100", (6, 0)), Gpu("GPU-1", "Tesla V100", (7, 0))

@@ -8,15 +8,15 @@ import tomllib
 import psutil
 import pytest
 
-from trainmark.errors import UserError
-from trainmark.launch import images
-from trainmark.launch.images import LOCKS, plan_image
-from trainmark.launch.images_auto import choose_runtime
-from trainmark.launch.images_build import build_image, forget_if_gone
-from trainmark.launch.images_commands import ask, cause
-from trainmark.launch.images_context import build_context
+from trainmark.launch.containers import images
+from trainmark.launch.containers.build import build_image, forget_if_gone
+from trainmark.launch.containers.build_context import build_context
+from trainmark.launch.containers.choice import choose_runtime
+from trainmark.launch.containers.images import LOCKS, plan_image
+from trainmark.launch.containers.steps import ask, cause
 from trainmark.launch.runtimes import Image
-from trainmark.paths import ASSETS
+from trainmark.spec.errors import UserError
+from trainmark.spec.paths import ASSETS
 from trainmark.study.config import Config, Device
 
 CPU = Device(kind="cpu")

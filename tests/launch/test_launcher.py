@@ -8,20 +8,20 @@ import pytest
 from support.workflows import Workdir
 
 from trainmark.data.datasets import prepare
-from trainmark.errors import UserError
 from trainmark.launch import node
 from trainmark.launch.filing import note_launch, record_of
-from trainmark.launch.gpus import Driver, Gpu
 from trainmark.launch.launcher import launch
 from trainmark.launch.node import Outcome
 from trainmark.launch.plan import make_plan
 from trainmark.launch.queue import Queue
-from trainmark.launch.script import plain_failure
-from trainmark.launch.slurm_jobs import file_if_out_of_memory
-from trainmark.paths import ASSETS
-from trainmark.records.record import Launch, Record
+from trainmark.machine.gpus import Driver, Gpu
+from trainmark.records.record import CUT_OFF, Launch, Record, Timing
 from trainmark.records.write import store, to_json
+from trainmark.spec.errors import UserError
+from trainmark.spec.paths import ASSETS
 from trainmark.study.load import load_config
+from trainmark.workflow.script import plain_failure
+from trainmark.workflow.slurm_jobs import file_if_out_of_memory
 
 
 @pytest.fixture
@@ -147,3 +147,32 @@ def test_only_the_first_repeat_is_traced(here):
 def test_an_error_that_the_user_cannot_fix_keeps_its_traceback(tmp_path):
     with pytest.raises(FileNotFoundError), plain_failure():
         (tmp_path / "absent").read_text()
+
+
+def leave_cut_off_draft(ticket):
+    timing = Timing(window_steps=[5], window_s=[1.0])
+    draft = Record(status="failed", reason=CUT_OFF, spec=ticket.job.spec, timing=timing)
+    note_launch(ticket, Launch(invocation="earlier"))
+    ticket.run.draft.write_text(to_json(draft))
+    return draft
+
+
+def test_a_killed_workers_record_keeps_its_windows_and_takes_the_cause(here):
+    (ticket,) = tickets(here)
+    draft = leave_cut_off_draft(ticket)
+    record = record_of(ticket, Outcome("oom", "The kernel killed it."), None)
+    assert (record.status, record.reason) == ("oom", "The kernel killed it.")
+    assert record.timing == draft.timing
+
+
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_a_cut_off_draft_is_stored_unless_a_checkpoint_holds_the_run(
+    here, monkeypatch, has_checkpoint
+):
+    (ticket,) = tickets(here)
+    draft = leave_cut_off_draft(ticket)
+    if has_checkpoint:
+        ticket.run.checkpoint(5).touch()
+    monkeypatch.setattr("trainmark.launch.launcher._attempt", lambda *_: "attempted")
+    assert launch(ticket, 1) == "attempted"
+    assert [record.id for record in here.records()] == ([] if has_checkpoint else [draft.id])

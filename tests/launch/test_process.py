@@ -10,18 +10,18 @@ import psutil
 import pytest
 from support.workflows import eventually
 
-from trainmark.errors import UserError
 from trainmark.launch import process
 from trainmark.launch.node import outcome_of
-from trainmark.launch.ownership import SNAKEMAKE_LOCKS, take_study
 from trainmark.launch.process import Stall, supervise
 from trainmark.launch.runtimes import Task, runtime_named
-from trainmark.paths import StudyFolder
+from trainmark.spec.errors import UserError
+from trainmark.spec.paths import StudyFolder
+from trainmark.workflow.ownership import SNAKEMAKE_LOCKS, take_study
 
 LAUNCHER = """
 import signal, sys
 from pathlib import Path
-from trainmark.launch.locks import host_lock
+from trainmark.machine.locks import host_lock
 from trainmark.launch.process import supervise
 from trainmark.launch.runtimes import Task, runtime_named
 

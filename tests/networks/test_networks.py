@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from trainmark.study.cell import Cell
-from trainmark.study.spec import DataSpec, RunSpec, Shape, Training
+from trainmark.spec.cell import Cell
+from trainmark.spec.run import DataSpec, RunSpec, Shape, Training
 
 CIFAR, MNIST = (32, 32, 3), (28, 28, 1)
 
 
 def build(name, shape, classes=10):
-    from trainmark.worker.models import load_network
+    from trainmark.worker.keras.models import load_network
 
     data = DataSpec("d", "d", shape, classes, 1, 0)
     return load_network(RunSpec(Cell(name, "cpu", 1), Shape("cpu"), data, Training()), None).model
@@ -34,7 +34,7 @@ def test_networks_have_the_parameters_of_their_originals(name, shape, classes, t
 
 
 def test_cnn10s_flops_are_those_counted_by_hand():
-    from trainmark.worker.flops import counting
+    from trainmark.worker.keras.flops import counting
 
     model = build("cnn10", CIFAR)
     with counting(model) as count:
@@ -48,7 +48,7 @@ def test_cnn10s_flops_are_those_counted_by_hand():
 def test_block_and_generic_lstms_agree_in_outputs_and_gradients():
     import tensorflow as tf
 
-    from trainmark.worker.engines.block_lstm import use_block_kernel
+    from trainmark.worker.keras.block_lstm import use_block_kernel
 
     model = build("lstm-small", (50, 128))
     x = np.random.RandomState(0).uniform(size=(4, 50, 128)).astype(np.float32)

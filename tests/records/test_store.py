@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from support.strategies import records
 
-from trainmark.files import atomic_file
-from trainmark.paths import StudyFolder
 from trainmark.records.manifest import read_manifest
 from trainmark.records.read import current, read_record, read_shelf
 from trainmark.records.write import store
+from trainmark.spec.files import atomic_file
+from trainmark.spec.paths import StudyFolder
 
 FORMAT_1 = StudyFolder(Path(__file__).parent / "format-1")
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
+from trainmark.study.resolve import resolve_studies
 
 from trainmark.study.load import load_config
-from trainmark.study.resolve import resolve_studies
 
 HERE = Path(__file__).parent
 

@@ -11,7 +11,7 @@ from support import public_names
 
 NAMES = Path(__file__).with_name("names.txt").read_text().splitlines()
 # Only helpers that no doc offered, each with the library that does its job now.
-GONE: dict[str, str] = {}
+GONE = {"trainmark.analysis.importers.table": "pandas.DataFrame"}
 
 
 def broken(lines):
@@ -66,3 +66,14 @@ def test_only_a_new_optional_parameter_is_allowed(now):
     public_names.check_calls("a, b=, *, c", inspect.signature(lambda a, b=0, new=0, *, c=0: 0))
     with pytest.raises(TypeError):
         public_names.check_calls("a, b=, *, c", inspect.signature(now))
+
+
+def test_an_old_module_is_the_new_one_and_not_a_copy():
+    from trainmark.analysis.figures import catalogue
+    from trainmark.errors import UserError
+
+    from trainmark import paths
+
+    assert paths is sys.modules["trainmark.spec.paths"]
+    assert catalogue is sys.modules["trainmark.report.figures.catalogue"]
+    assert UserError is sys.modules["trainmark.spec.errors"].UserError

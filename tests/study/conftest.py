@@ -1,7 +1,7 @@
 import pytest
 
+from trainmark.plan.resolve import resolve_studies
 from trainmark.study.load import load_config
-from trainmark.study.resolve import resolve_studies
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainmark.study.cell import Cell, baseline_of
+from trainmark.spec.cell import Cell, baseline_of
 from trainmark.study.config import Device, StudyConfig
 from trainmark.study.grid import expand
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from support.strategies import specs
 
-from trainmark.errors import UserError
-from trainmark.study.spec import RunSpec
+from trainmark.spec.errors import UserError
+from trainmark.spec.run import RunSpec
 
 MINE = "networks: {mine: {source: model.py:build}}\nstudies: {quick: {grid: {network: mine}}}"
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from trainmark.data.datasets import describe, prepare
-from trainmark.errors import UserError
+from trainmark.spec.errors import UserError
 from trainmark.study.config import Dataset
 
 NAMES = ("x_train", "y_train", "x_test", "y_test")

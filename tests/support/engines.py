@@ -10,8 +10,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from trainmark.files import file_digest
-from trainmark.launch.images import LOCKS, RECIPES
+from trainmark.launch.containers.images import LOCKS, RECIPES
+from trainmark.spec.files import file_digest
 
 KEPT = Path(os.environ.get("TRAINMARK_TEST_CACHE", "/var/cache/trainmark-tests"))
 APPTAINER = Path("/opt/trainmark-apptainer/bin")  # from .ci/install-cluster

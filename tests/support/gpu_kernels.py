@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainmark.study.job import Job
+from trainmark.spec.job import Job
 from trainmark.worker import process
 
 # Their results depend on a tensor's shape alone, so nothing is copied for them.
@@ -110,9 +110,9 @@ def examine(job):
     import keras
     import tensorflow as tf
 
-    from trainmark.worker.engines import start_engine
-    from trainmark.worker.feed import Split
-    from trainmark.worker.task import build_task
+    from trainmark.worker.keras.engines import start_engine
+    from trainmark.worker.keras.feed import Split
+    from trainmark.worker.keras.task import build_task
 
     keras.backend.clear_session()
     spec, rnn = job.spec, sys.modules["keras.src.backend.tensorflow.rnn"]
@@ -140,7 +140,7 @@ def main():
     process.start_framework(jobs[0].spec.cell, jobs[0].spec.shape, 1)
     import tensorflow as tf
 
-    from trainmark.worker.engines import tensorflow_words
+    from trainmark.worker.keras.engines import tensorflow_words
 
     assert tf.test.is_built_with_cuda(), tf.__file__
     if "--unpacked" in sys.argv:

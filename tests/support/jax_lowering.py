@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainmark.study.job import Job
+from trainmark.spec.job import Job
 from trainmark.worker import process
 
 
@@ -18,9 +18,9 @@ def main():
     process.start_framework(spec.cell, spec.shape, 1)
     import jax
 
-    from trainmark.worker.engines import start_engine
-    from trainmark.worker.feed import Split
-    from trainmark.worker.task import build_task
+    from trainmark.worker.keras.engines import start_engine
+    from trainmark.worker.keras.feed import Split
+    from trainmark.worker.keras.task import build_task
 
     split = Split.open(Path(job.data_dir), "train", spec.data.train_samples)
     engine = start_engine(job, 1)

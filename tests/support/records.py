@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainmark.paths import StudyFolder
 from trainmark.records.manifest import Entry, Manifest, write_manifest
 from trainmark.records.record import (
     Cost,
@@ -21,8 +20,9 @@ from trainmark.records.record import (
     Timing,
 )
 from trainmark.records.write import to_json
-from trainmark.study.cell import AXES, Cell
-from trainmark.study.spec import DataSpec, RunSpec, Shape, Training
+from trainmark.spec.cell import AXES, Cell
+from trainmark.spec.paths import StudyFolder
+from trainmark.spec.run import DataSpec, RunSpec, Shape, Training
 
 DATA = DataSpec("sample", "d" * 64, (28, 28, 1), 10, 4096, 1000)
 SHAPES = {

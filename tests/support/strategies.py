@@ -3,8 +3,8 @@
 from hypothesis import strategies as st
 
 from trainmark.records.record import Cost, Evidence, History, Record, Timing
-from trainmark.study.cell import Cell
-from trainmark.study.spec import DataSpec, Optimizer, RunSpec, Shape, Training
+from trainmark.spec.cell import Cell
+from trainmark.spec.run import DataSpec, Optimizer, RunSpec, Shape, Training
 
 small = st.integers(1, 2)
 numbers = st.floats(allow_nan=False, allow_infinity=False)

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from trainmark.analysis.audit import audit_cells
 from trainmark.analysis.load import load_results
-from trainmark.analysis.outputs import write_tables
 from trainmark.data import datasets
-from trainmark.paths import RunFolder, StudyFolder
 from trainmark.records.read import read_record
 from trainmark.records.write import store
-from trainmark.study.cell import AXES, Cell
+from trainmark.report.outputs import write_tables
+from trainmark.spec.cell import AXES, Cell
+from trainmark.spec.job import Job
+from trainmark.spec.paths import RunFolder, StudyFolder
+from trainmark.spec.run import NetworkSpec, Optimizer, RunSpec, Shape, Training
 from trainmark.study.config import Dataset, Synthetic
-from trainmark.study.job import Job
-from trainmark.study.spec import NetworkSpec, Optimizer, RunSpec, Shape, Training
 
 SGD = Optimizer("sgd", 0.05, 0.9)
 

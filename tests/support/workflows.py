@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 
 import psutil
 
-from trainmark.paths import ASSETS, StudyFolder
 from trainmark.records.read import read_shelf
 from trainmark.records.record import Record
+from trainmark.spec.paths import ASSETS, StudyFolder
 
 Value = TypeVar("Value")
 

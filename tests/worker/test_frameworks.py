@@ -1,7 +1,7 @@
 import pytest
 from support.workers import synthetic
 
-from trainmark.study.spec import Optimizer
+from trainmark.spec.run import Optimizer
 
 pytestmark = pytest.mark.slow
 

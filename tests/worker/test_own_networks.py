@@ -4,7 +4,7 @@ import sys
 import pytest
 from support.workers import synthetic
 
-from trainmark.study.spec import NetworkSpec
+from trainmark.spec.run import NetworkSpec
 
 MLP = """
 import keras

@@ -6,14 +6,14 @@ import sys
 import pytest
 from support.workers import synthetic
 
-from trainmark.study.spec import Optimizer
+from trainmark.spec.run import Optimizer
 from trainmark.worker.process import usable_cpus
 
 SMALL_CNN = {"dataset": synthetic([8, 8, 1], dtype="uint8"), "batch": 16}
 LSTM = {"dataset": synthetic([6, 16]), "batch": 8, "optimizer": Optimizer("none", 0.0)}
 
 SUMMED = """
-from trainmark.worker.task import Task
+from trainmark.worker.keras.task import Task
 averaged = Task.objective
 def summed(task, x, y, replicas=1):
     loss, scores = averaged(task, x, y, replicas)
@@ -21,7 +21,7 @@ def summed(task, x, y, replicas=1):
 Task.objective = summed
 """
 SHARED_MASKS = """
-from trainmark.worker.engines.tensorflow_replicas import Replicas
+from trainmark.worker.keras.engines.tensorflow_replicas import Replicas
 Replicas.separate_seeds = lambda *_: None
 """
 NO_MIXED_PRECISION = """
@@ -30,7 +30,7 @@ keras.config.set_dtype_policy = lambda policy: None
 """
 BLOCK_V2 = """
 import tensorflow as tf
-from trainmark.worker.engines import block_lstm
+from trainmark.worker.keras import block_lstm
 block_lstm._in_block_order = lambda gates: gates
 tf.raw_ops.BlockLSTM = lambda forget_bias, **rest: tf.raw_ops.BlockLSTMV2(**rest)
 """

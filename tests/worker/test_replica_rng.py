@@ -8,7 +8,7 @@ import pytest
 @pytest.mark.slow
 def test_generators_under_two_replicas_are_observed(tmp_path):
     out = tmp_path / "observed.json"
-    subprocess.run([sys.executable, "-m", "trainmark.worker.replica_rng", out], check=True)
+    subprocess.run([sys.executable, "-m", "trainmark.worker.keras.replica_rng", out], check=True)
     cases = {case["generator"]: case for case in json.loads(out.read_text())["cases"]}
 
     def seen(name):

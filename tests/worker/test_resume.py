@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from support.workflows import eventually
 
-from trainmark.paths import RunFolder
-from trainmark.study.job import INTERRUPTED
-from trainmark.study.spec import Optimizer
+from trainmark.spec.job import INTERRUPTED
+from trainmark.spec.paths import RunFolder
+from trainmark.spec.run import Optimizer
 
 # It has every kind of state: weights, Adam's moments, statistics and seeds on each replica.
 NETWORK = """
@@ -20,7 +20,8 @@ def build(shape, classes):
 # Short windows, and a pause after each so that a signal can arrive in time.
 SLOWLY = """
 import time
-from trainmark.worker import loop, sensors
+from trainmark.worker.observe import sensors
+from trainmark.worker import loop
 loop.SHORTEST_WINDOW_S = loop.LONGEST_WINDOW_S = 1e-9
 read = sensors.Sensors.read
 sensors.Sensors.read = lambda *given: (time.sleep(0.05), read(*given))

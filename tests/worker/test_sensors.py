@@ -5,9 +5,8 @@ import itertools
 import pynvml
 import pytest
 
-from trainmark.study.spec import Shape
-from trainmark.worker import gpus
-from trainmark.worker.sensors import Sensors
+from trainmark.spec.run import Shape
+from trainmark.worker.observe.sensors import Sensors
 
 
 def refuse(*_):
@@ -20,7 +19,7 @@ def answer(monkeypatch):
         for name, query in queries.items():
             monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", query)
 
-    monkeypatch.setattr(gpus, "_nvml", lambda: pynvml)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-b,0,7")
     with_answers(
         HandleByUUID=str,

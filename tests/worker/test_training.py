@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from support.workers import synthetic
 
-from trainmark.study.spec import Optimizer
-from trainmark.worker.profile import Event, Profile
+from trainmark.spec.run import Optimizer
+from trainmark.worker.observe.profile import Event, Profile
 
 SCHEDULE = Optimizer("sgd", 0.1, 0.9, reference_batch=64, drop_after=(1, 2))
 SETTINGS = {"epochs": 3, "optimizer": SCHEDULE, "samples": (270, 101)}
@@ -16,7 +16,7 @@ SETTINGS = {"epochs": 3, "optimizer": SCHEDULE, "samples": (270, 101)}
 # Plain Keras on the same batches. Only the initial weights and the order are trainmark's.
 REFERENCE = """
 import json, sys, keras, numpy as np
-from trainmark.worker.initial_weights import drawn_from_numpy
+from trainmark.worker.keras.initial_weights import drawn_from_numpy
 x, y, x_test, y_test = (np.load(f"{sys.argv[1]}/{name}.npy")
                         for name in ("x_train", "y_train", "x_test", "y_test"))
 with drawn_from_numpy(0):
@@ -149,11 +149,10 @@ def test_only_the_tuned_loop_changes_the_allocator_and_its_record_says_so(plain,
     assert not any(name.startswith("MALLOC") for name in fit.machine.settings)
 
 
-def test_only_a_chain_of_layers_runs_fewer_ops_side_by_side(workers, plain):
+def test_a_built_in_network_gets_the_threads_that_any_other_gets(workers, plain):
     recurrent = workers.run("gru", dataset=synthetic([4, 8]), steps=1)
-    threads = plain.machine.threads
-    pools = [int(r.machine.settings["TF_NUM_INTEROP_THREADS"]) for r in (plain, recurrent)]
-    assert pools == [max(1, threads // 2), threads]
+    assert plain.machine.settings == recurrent.machine.settings
+    assert int(plain.machine.settings["TF_NUM_INTEROP_THREADS"]) == plain.machine.threads
 
 
 @pytest.mark.slow
@@ -221,6 +220,19 @@ def test_streaming_holds_no_more_memory_for_more_data(workers):
 
     # 256 MB against 1,280 MB
     assert peak_mb(20_480) - peak_mb(4096) < 200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["tensorflow", "jax", "torch"])
+def test_resident_data_is_held_once_even_while_it_loads(workers, framework):
+    def peak_mb(samples):
+        data = synthetic([64, 256], train_samples=samples)
+        settings = {"dataset": data, "samples": (samples, 0), "steps": 2, "framework": framework}
+        record = workers.run(batch=64, jit=framework == "jax", **settings)
+        assert record.evidence.feed == "device"
+        return record.cost.host_memory_mb
+
+    assert peak_mb(20_480) - peak_mb(4096) < 1.3 * 1024  # for 1,024 MB more data
 
 
 def test_an_op_is_not_charged_with_the_ops_that_it_calls():

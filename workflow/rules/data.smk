@@ -1,7 +1,7 @@
 rule data:
     """Prepare a dataset in the cache, on the submitting host: compute nodes may be offline."""
     output:
-        temp(touch(QUEUE / "{token}/data/{digest}.ready")),
+        touch(QUEUE / "{token}/data/{digest}.ready"),
     log:
         QUEUE / "{token}/data/{digest}.log",
     priority: BEFORE_TRAINING

@@ -1,7 +1,7 @@
 rule image:
     """Build or fetch an image into the cache, unless it is there."""
     output:
-        temp(touch(QUEUE / "{token}/images/{name}.ready")),
+        touch(QUEUE / "{token}/images/{name}.ready"),
     log:
         QUEUE / "{token}/images/{name}.log",
     priority: BEFORE_TRAINING

@@ -1,6 +1,3 @@
-include: "newest.smk"
-
-
 rule tables:
     input:
         invocation.all_trained,

@@ -6,18 +6,18 @@ rule train:
     input:
         invocation.data_and_image,
     output:
-        temp(touch(QUEUE / "{token}/runs/{run}.trained")),
+        touch(f"{RUN}.trained"),
     priority: invocation.priority
     threads: EVERY_CORE
     params:
-        ticket=str(QUEUE / "{token}/runs/{run}.json"),
+        ticket=f"{RUN}.json",
     shell:
         script("launch.py", "{params.ticket:q} {threads}")
 
 
 use rule train as train_on_slurm with:
     output:
-        temp(touch(QUEUE / "{token}/runs/{run}.submitted")),
+        touch(f"{RUN}.submitted"),
     threads: 1  # the request's cpus_per_task counts instead
     resources:
         **invocation.slurm_resources(),
@@ -26,20 +26,33 @@ use rule train as train_on_slurm with:
 rule await_job:
     """Wait for the job that an invocation submitted before it died."""
     output:
-        temp(touch(QUEUE / "{token}/runs/{run}.awaited")),
+        touch(f"{RUN}.awaited"),
     localrule: True
     params:
-        ticket=str(QUEUE / "{token}/runs/{run}.json"),
+        ticket=f"{RUN}.json",
     shell:
         script("await_job.py", "{params.ticket:q}")
 
 
-rule study:
-    """Every run of a study that has hardware here has a record."""
+checkpoint next_wave:
+    """Once a wave has its records, ask the study's policy for more. A fixed grid has one wave."""
     input:
         invocation.pending,
     output:
-        temp(touch(QUEUE / "{token}/studies/{study}.trained")),
+        QUEUE / "{token}/waves/{study}/{wave}.json",
+    log:
+        QUEUE / "{token}/waves/{study}/{wave}.log",
+    localrule: True
+    shell:
+        script("next_wave.py", "{output:q} 2>&1 | tee {log:q}")
+
+
+rule study:
+    """The policy asks for nothing more."""
+    input:
+        first_empty_wave,
+    output:
+        touch(QUEUE / "{token}/studies/{study}.trained"),
     localrule: True
 
 

@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 from trainmark.data.datasets import prepare
-from trainmark.launch.locks import host_lock
 from trainmark.launch.queue import read_data_order
-from trainmark.launch.script import plain_failure
+from trainmark.machine.locks import host_lock
+from trainmark.workflow.script import plain_failure
 
 with plain_failure(), host_lock(exclusive=False):
     name, entry, cache = read_data_order(Path(sys.argv[1]))

@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
-from trainmark.launch.images_build import build_image
-from trainmark.launch.locks import host_lock
+from trainmark.launch.containers.build import build_image
 from trainmark.launch.queue import read_image_order
-from trainmark.launch.script import plain_failure
+from trainmark.machine.locks import host_lock
+from trainmark.workflow.script import plain_failure
 
 with plain_failure(), host_lock(exclusive=False):
     plan = read_image_order(Path(sys.argv[1]))

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from trainmark.launch.launcher import launch
-from trainmark.launch.script import plain_failure
 from trainmark.launch.ticket import Ticket
+from trainmark.workflow.script import plain_failure
 
 with plain_failure():
     ticket = Ticket.read(Path(sys.argv[1]))

@@ -3,13 +3,13 @@
 import sys
 from pathlib import Path
 
-from trainmark.analysis.replica_rng import write_table
-from trainmark.errors import UserError
-from trainmark.launch.locks import host_lock
 from trainmark.launch.process import supervise
 from trainmark.launch.runtimes import Image, Task, runtime_named
-from trainmark.launch.script import plain_failure
-from trainmark.paths import StudyFolder
+from trainmark.machine.locks import host_lock
+from trainmark.report.replica_rng import write_table
+from trainmark.spec.errors import UserError
+from trainmark.spec.paths import StudyFolder
+from trainmark.workflow.script import plain_failure
 
 folder = StudyFolder(Path(sys.argv[1]).absolute())
 observed, log = folder.root / "observed.json", folder.logs / "observe.log"
@@ -17,7 +17,7 @@ observed, log = folder.root / "observed.json", folder.logs / "observe.log"
 with plain_failure(), host_lock(exclusive=False):
     image = Image.read(Path(sys.argv[2])) if sys.argv[2:] else None
     folder.logs.mkdir(parents=True, exist_ok=True)
-    task = Task("trainmark.worker.replica_rng", (str(observed),), writable=(folder.root,))
+    task = Task("trainmark.worker.keras.replica_rng", (str(observed),), writable=(folder.root,))
     with log.open("w") as output:
         ending = supervise(runtime_named(image.runtime if image else "host"), task, image, output)
     if ending.exit_status:

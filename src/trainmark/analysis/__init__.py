@@ -1,1 +1,1 @@
-"""From records to tables, figures and the report."""
+"""What the records show, as pure functions of them."""

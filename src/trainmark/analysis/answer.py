@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from trainmark.analysis.findings import some_of
 from trainmark.analysis.grouping import grouped
-from trainmark.analysis.rounding import with_interval
 from trainmark.analysis.run import Run
 from trainmark.analysis.speedup import Rate, epoch_rate, speedup, throughput
-from trainmark.analysis.statistics import Estimate
 from trainmark.analysis.summary import Row, Summary
+from trainmark.stats.intervals import Estimate
+from trainmark.stats.rounding import with_interval
 
 _TIMES = "\N{MULTIPLICATION SIGN}"
 _MOST_NAMED = 20

@@ -7,11 +7,11 @@ from statistics import median
 from trainmark.analysis.audit import Audit
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
-from trainmark.analysis.rounding import rounded
 from trainmark.analysis.run import Run, known, window_step_s
 from trainmark.analysis.software import differences, software_of
-from trainmark.analysis.statistics import MOST_REPEATS, Estimate, repeats_needed
 from trainmark.records.record import UNFINISHED, Record
+from trainmark.stats.intervals import MOST_REPEATS, Estimate, repeats_needed
+from trainmark.stats.rounding import rounded
 
 STEAL_SHARE = 0.02
 OTHER_CPU_SHARE = 0.10

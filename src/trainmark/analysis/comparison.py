@@ -8,8 +8,8 @@ from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns, Results
 from trainmark.analysis.run import known
-from trainmark.analysis.statistics import CONFIDENCE, Estimate, geometric_mean, unpaired_ratio
-from trainmark.errors import UserError
+from trainmark.spec.errors import UserError
+from trainmark.stats.intervals import CONFIDENCE, Estimate, geometric_mean, unpaired_ratio
 
 PASS, REGRESSION, TOO_NOISY = 0, 1, 3
 _NOTABLE_DRIFT = 0.02

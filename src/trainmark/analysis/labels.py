@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from trainmark.analysis.load import CellRuns
-from trainmark.study.cell import AXES, always_compiles
+from trainmark.spec.cell import AXES, always_compiles
 
 _AXIS_NAMES = {"batch": "Batch size", "jit": "JIT", "rnn_kernel": "RNN kernel"}
 # Values that say nothing away from their axis.

@@ -7,13 +7,13 @@ from functools import cached_property
 
 from trainmark.analysis.grouping import distinct, grouped
 from trainmark.analysis.run import Run, measure
-from trainmark.errors import UserError
-from trainmark.paths import StudyFolder
 from trainmark.records.manifest import Entry, Manifest, read_manifest
 from trainmark.records.read import current, read_shelf
 from trainmark.records.record import Machine, Record
-from trainmark.study.cell import Cell
-from trainmark.study.spec import Shape
+from trainmark.spec.cell import Cell
+from trainmark.spec.errors import UserError
+from trainmark.spec.paths import StudyFolder
+from trainmark.spec.run import Shape
 
 # A cell takes the first of these that any of its runs has. The other runs bring a warning.
 STATUSES = ("ok", "invalid", "diverged", "oom", "unsupported", "timeout", "failed", "skipped")

@@ -9,8 +9,8 @@ from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import Run, known
 from trainmark.analysis.software import differences
-from trainmark.analysis.statistics import Estimate, paired_ratio, unpaired_ratio
-from trainmark.study.cell import AXES, Cell, always_compiles, baseline_of
+from trainmark.spec.cell import AXES, Cell, always_compiles, baseline_of
+from trainmark.stats.intervals import Estimate, paired_ratio, unpaired_ratio
 
 Rate = Callable[[Run], float | None]
 

@@ -11,9 +11,9 @@ from trainmark.analysis.labels import Labels
 from trainmark.analysis.load import CellRuns, Results
 from trainmark.analysis.run import known, positive
 from trainmark.analysis.speedup import Speedup, baseline_speedups, scaling_efficiencies
-from trainmark.analysis.statistics import Estimate, geometric_mean, mean_and_range
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import Record
+from trainmark.stats.intervals import Estimate, geometric_mean, mean_and_range
 
 # The backward pass takes two products for each one of the forward pass.
 TRAINING_PASSES = 3

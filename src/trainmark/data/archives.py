@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path, PurePosixPath
 
 from trainmark.data.limits import check_count, check_size
-from trainmark.errors import UserError
+from trainmark.spec.errors import UserError
 
 DAMAGED = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
 

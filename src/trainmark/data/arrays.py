@@ -13,7 +13,7 @@ from trainmark.data.archives import DAMAGED
 from trainmark.data.limits import check_size
 from trainmark.data.listing import Listing, array_named, is_array_file
 from trainmark.data.store import Array
-from trainmark.errors import UserError
+from trainmark.spec.errors import UserError
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainmark.paths import ASSETS
-from trainmark.study.spec import DataSpec
+from trainmark.spec.paths import ASSETS
+from trainmark.spec.run import DataSpec
 
 _KERAS = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
 _TORONTO = "https://www.cs.toronto.edu/~kriz/"

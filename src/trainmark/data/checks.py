@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainmark.data.store import Array, Pieces, row_slices, shuffled
-from trainmark.errors import UserError
 from trainmark.sections import Dataset
+from trainmark.spec.errors import UserError
 
 Arrays = Mapping[str, Array]
 

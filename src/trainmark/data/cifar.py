@@ -7,7 +7,7 @@ import numpy as np
 from trainmark.data.listing import Listing
 from trainmark.data.pickles import load_plain
 from trainmark.data.store import Array
-from trainmark.errors import UserError
+from trainmark.spec.errors import UserError
 
 _BATCHES = {"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]}
 _PIXELS = 3 * 32 * 32

@@ -16,10 +16,10 @@ import msgspec
 from trainmark.data.builtin import BUILTINS, Builtin
 from trainmark.data.limits import check_size
 from trainmark.data.listing import Listing, list_source
-from trainmark.errors import UserError, suggestion
-from trainmark.files import write_atomically
 from trainmark.sections import Dataset, Synthetic
-from trainmark.study.spec import DataSpec
+from trainmark.spec.errors import UserError, suggestion
+from trainmark.spec.files import write_atomically
+from trainmark.spec.run import DataSpec
 
 BUILTIN = tuple(BUILTINS)
 _ARRAYS = ("x_train", "y_train", "x_test", "y_test")

@@ -6,7 +6,7 @@ import pooch
 import requests
 
 from trainmark.data.builtin import Builtin, Download
-from trainmark.errors import UserError
+from trainmark.spec.errors import UserError
 
 RETRIES = 2
 

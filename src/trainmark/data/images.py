@@ -14,8 +14,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from trainmark.data.limits import check_size
 from trainmark.data.listing import Listing, split_named
 from trainmark.data.store import Array, shuffled
-from trainmark.errors import UserError
 from trainmark.sections import Dataset
+from trainmark.spec.errors import UserError
 
 # HEIC is listed so that such photos are reported as unreadable rather than passed over.
 _IMAGE = re.compile(r"\.(avif|bmp|gif|heic|jfif|jpe?g|p[gp]m|png|tiff?|webp)", re.IGNORECASE)

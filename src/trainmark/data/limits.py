@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from trainmark.errors import UserError
+from trainmark.spec.errors import UserError
 
 MAX_BYTES = 256 * 10**9
 MAX_FILES = 5_000_000

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from trainmark.data.limits import check_count
-from trainmark.errors import UserError
+from trainmark.spec.errors import UserError
 
 ARCHIVE_SUFFIXES = (".npz", ".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _ROLES = {

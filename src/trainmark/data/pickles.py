@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from trainmark.errors import UserError
+from trainmark.spec.errors import UserError
 
 
 class _Number:

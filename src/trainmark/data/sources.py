@@ -10,10 +10,10 @@ from trainmark.data.cifar import read_cifar
 from trainmark.data.images import read_images
 from trainmark.data.listing import Listing, list_source
 from trainmark.data.store import Array, write_arrays
-from trainmark.errors import UserError
-from trainmark.files import file_digest
 from trainmark.sections import Dataset
-from trainmark.study.spec import DataSpec
+from trainmark.spec.errors import UserError
+from trainmark.spec.files import file_digest
+from trainmark.spec.run import DataSpec
 
 
 def convert(name: str, entry: Dataset, listing: Listing, scratch: Path, target: Path) -> DataSpec:

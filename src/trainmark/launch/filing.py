@@ -6,14 +6,12 @@ from pathlib import Path
 
 import msgspec
 
-from trainmark.errors import UserError
-from trainmark.files import write_atomically
 from trainmark.launch.node import Outcome
-from trainmark.launch.stored import read_headers
 from trainmark.launch.ticket import Ticket
-from trainmark.records.read import read_record
-from trainmark.records.record import UNFINISHED, Launch, Record, now
+from trainmark.records.read import read_runs, readable_draft
+from trainmark.records.record import CUT_OFF, UNFINISHED, Launch, Record, now
 from trainmark.records.write import store
+from trainmark.spec.files import write_atomically
 
 
 def _launch_file(ticket: Ticket) -> Path:
@@ -33,20 +31,18 @@ def noted_launch(ticket: Ticket) -> Launch | None:
 
 
 def read_draft(ticket: Ticket) -> Record | None:
-    try:
-        return read_record(ticket.run.draft)
-    except UserError:
-        return None
+    """The worker's record, if it got as far as to end the run itself."""
+    draft = readable_draft(ticket.run)
+    return draft if draft and draft.reason != CUT_OFF else None
 
 
 def record_of(ticket: Ticket, outcome: Outcome, started_at: str | None) -> Record:
-    record = read_draft(ticket) or Record(
-        status=outcome.status,
-        reason=outcome.reason,
-        spec=ticket.job.spec,
-        started_at=started_at,
-        ended_at=now(),
+    """A worker that was killed leaves the windows that it had timed, and where it ran."""
+    record = readable_draft(ticket.run) or Record(
+        status="failed", reason=CUT_OFF, spec=ticket.job.spec, started_at=started_at
     )
+    if record.reason == CUT_OFF:
+        record = replace(record, status=outcome.status, reason=outcome.reason, ended_at=now())
     if record.status == "failed" and outcome.diagnosis:
         record = replace(record, reason=f"{outcome.diagnosis} {record.reason}")
     if record.disturbance.other_gpu_processes is None:
@@ -58,7 +54,7 @@ def record_of(ticket: Ticket, outcome: Outcome, started_at: str | None) -> Recor
 def file_record(ticket: Ticket, record: Record) -> None:
     """Store it, and only then let go of the draft. Safe to repeat after a kill at any point."""
     spec, run = ticket.job.spec, ticket.run
-    stored = read_headers(ticket.folder, spec.key, spec.repeat)
+    stored = read_runs(ticket.folder, spec.key, spec.repeat)
     if run.trace.exists():
         ticket.folder.traces.mkdir(exist_ok=True)
         run.trace.replace(ticket.folder.traces / f"{spec.key}.json")

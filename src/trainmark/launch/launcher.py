@@ -9,18 +9,18 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 
-from trainmark.errors import UserError
-from trainmark.files import write_atomically
-from trainmark.launch import slurm
 from trainmark.launch.filing import file_record, note_launch, read_draft, record_of
-from trainmark.launch.hardware import take_every_gpu
-from trainmark.launch.locks import host_lock
 from trainmark.launch.node import Outcome, job_file, run_worker
 from trainmark.launch.process import Cause, Stall
-from trainmark.launch.ranks import run_ranks
-from trainmark.launch.stored import Header, read_headers
+from trainmark.launch.slurm.ranks import run_ranks
 from trainmark.launch.ticket import Ticket
+from trainmark.machine import slurm
+from trainmark.machine.hardware import take_every_gpu
+from trainmark.machine.locks import host_lock
+from trainmark.records.read import read_runs, readable_draft
 from trainmark.records.record import UNFINISHED, Launch, Record, now
+from trainmark.spec.errors import UserError
+from trainmark.spec.files import write_atomically
 
 STOPPED = 130
 _CHECKPOINT_MARGIN_S = 120
@@ -29,8 +29,10 @@ _CHECKPOINT_MARGIN_S = 120
 def launch(ticket: Ticket, threads: int) -> int:
     """Returns the job's exit status."""
     with nullcontext() if ticket.slurm else host_lock(exclusive=True):
-        if draft := read_draft(ticket):
-            file_record(ticket, draft)  # its launcher was killed, or the disk was full
+        # Its launcher was killed, or the disk was full. A checkpoint holds a cut-off run better.
+        draft = read_draft(ticket) if ticket.run.checkpoints() else readable_draft(ticket.run)
+        if draft:
+            file_record(ticket, draft)
         # The job of an invocation that was killed may have finished the run meanwhile.
         if finished := finished_since_planning(ticket):
             return announce(ticket, finished)
@@ -51,9 +53,9 @@ def _check_unedited(ticket: Ticket, source: str) -> None:
         )
 
 
-def finished_since_planning(ticket: Ticket) -> Header | None:
+def finished_since_planning(ticket: Ticket) -> Record | None:
     spec = ticket.job.spec
-    records = read_headers(ticket.folder, spec.key, spec.repeat)
+    records = read_runs(ticket.folder, spec.key, spec.repeat)
     new = (record for record in records if record.id not in ticket.supersedes)
     return next((record for record in new if record.status not in UNFINISHED), None)
 
@@ -77,8 +79,9 @@ def _attempt(ticket: Ticket, threads: int) -> int:
         except UserError as error:
             outcome = Outcome(reason=str(error))
 
-    if not ticket.run.draft.exists():
+    if not read_draft(ticket):
         if outcome.stopped_for == "signal":
+            ticket.run.draft.unlink(missing_ok=True)  # what it had measured is in its checkpoint
             _say(f"{ticket.title}: stopped. Run the same command again to go on.")
             return STOPPED
         if outcome.stopped_for == "time limit" and allocation:
@@ -140,7 +143,7 @@ def _requeue(ticket: Ticket, allocation: slurm.Allocation, progressed: bool) -> 
     return None
 
 
-def announce(ticket: Ticket, record: Record | Header) -> int:
+def announce(ticket: Ticket, record: Record) -> int:
     detail = "" if record.status == "ok" else f" {record.reason} Log: {ticket.log}"
     _say(f"{ticket.title}: {record.status}.{detail}")
     return int(record.status in UNFINISHED)

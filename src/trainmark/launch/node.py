@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from trainmark.launch.gpus import LOCKED, TURING, Build, Driver, find_gpus, idlest, too_old
-from trainmark.launch.hardware import gpu_lack, usable_cpus
 from trainmark.launch.process import Cause, Ending, supervise
 from trainmark.launch.runtimes import Task, runtime_named
 from trainmark.launch.runtimes.container import VENV
 from trainmark.launch.runtimes.task import READY
-from trainmark.launch.software import host_build, host_libtpu
 from trainmark.launch.ticket import Ticket
-from trainmark.paths import ASSETS
+from trainmark.machine.gpus import LOCKED, TURING, Build, Driver, find_gpus, idlest, too_old
+from trainmark.machine.hardware import gpu_lack, usable_cpus
+from trainmark.machine.software import host_build, host_libtpu
 from trainmark.records.record import Status
-from trainmark.study.job import INTERRUPTED
+from trainmark.spec.job import INTERRUPTED
+from trainmark.spec.paths import ASSETS
 
 WORKER = ASSETS / "workflow" / "scripts" / "train.py"
 _LOCKED_LIBTPU = VENV / "lib/python3.11/site-packages/libtpu/libtpu.so"

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from trainmark.launch.cgroup import oom_kills
 from trainmark.launch.runtimes import Image, Runtime, Task
+from trainmark.machine.cgroup import oom_kills
 
 Cause = Literal["signal", "stall", "time limit"]
 

@@ -9,16 +9,16 @@ from pathlib import Path
 import msgspec
 
 from trainmark.data.datasets import data_folder
-from trainmark.launch import slurm
-from trainmark.launch.images import ImagePlan, plan_image
-from trainmark.launch.images_build import forget_if_gone
-from trainmark.launch.plan import PendingRun
-from trainmark.launch.slurm_request import Request, request_for
-from trainmark.launch.software import commit
+from trainmark.launch.containers.build import forget_if_gone
+from trainmark.launch.containers.images import ImagePlan, plan_image
+from trainmark.launch.slurm.request import Request, request_for
 from trainmark.launch.ticket import Ticket
-from trainmark.study.cell import Framework
+from trainmark.machine import slurm
+from trainmark.machine.software import commit
+from trainmark.plan.planner import PendingRun
+from trainmark.spec.cell import Framework
+from trainmark.spec.job import Job
 from trainmark.study.config import Config, Dataset, Device
-from trainmark.study.job import Job
 from trainmark.study.study import Study
 
 
@@ -63,10 +63,12 @@ class Queue:
             trace=run.repeat == 0 and (settings.trace or self.config.trace),
             measure_ceiling=run.measure_ceiling,
             checkpoint_s=settings.checkpoint_seconds,
-            device_data_mb=settings.device_data_mb,
             tpu_address=device.address,
         )
-        self.tickets[f"{study.name}.{run.name}"] = Ticket(
+        cell = spec.cell
+        variant = spec.key.removeprefix(f"{cell.network}-{cell.device}-b{cell.batch}-")
+        name = f"{study.name}/{cell.network}/{cell.device}/{cell.batch}/{variant}/{run.repeat}"
+        self.tickets[name] = Ticket(
             job=job,
             study_dir=str(root),
             invocation=self.folder.name,
@@ -82,6 +84,12 @@ class Queue:
             takes_every_gpu=device.kind == "gpu" and not self.gres,
         )
 
+    @staticmethod
+    def run_name(ticket_name: str) -> str:
+        """A ticket is named by the wildcards of `train`, and its run by its key and repeat."""
+        _, network, device, batch, variant, repeat = ticket_name.split("/")
+        return f"{network}-{device}-b{batch}-{variant}-{repeat}"
+
     def receipt(self, name: str) -> str:
         """Its ending chooses the rule."""
         ticket = self.tickets[name]
@@ -89,7 +97,7 @@ class Queue:
         return f"{self.folder}/runs/{name}.{ending}"
 
     def write(self) -> None:
-        for kind in ("runs", "data", "images"):
+        for kind in ("data", "images"):
             (self.folder / kind).mkdir(parents=True, exist_ok=True)
         for name, ticket in self.tickets.items():
             ticket.write(self.folder / "runs" / f"{name}.json")

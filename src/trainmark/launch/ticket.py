@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 
 from trainmark.launch.runtimes import Image
-from trainmark.paths import RunFolder, StudyFolder
-from trainmark.study.job import Job
+from trainmark.spec.job import Job
+from trainmark.spec.paths import RunFolder, StudyFolder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,7 @@ class Ticket:
         return Image.read(Path(self.image_receipt)) if self.image_receipt else None
 
     def write(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(msgspec.json.encode(self))
 
     @classmethod

@@ -9,13 +9,13 @@ class Builtin:
     module: str  # in this package, with a build(input_shape, classes, **args)
     args: dict[str, Any] = field(default_factory=dict)
     loss: str | None = None  # a function of that module; None is cross-entropy
-    chain: bool = False  # one layer after another, with no branch and no recurrence
+    chain: bool = False  # has no effect; it stays for callers that pass it
 
 
 BUILTIN = {
-    "mlp": Builtin("mlp", chain=True),
-    "mnist-cnn": Builtin("mnist_cnn", chain=True),
-    "cnn10": Builtin("cnn10", chain=True),
+    "mlp": Builtin("mlp"),
+    "mnist-cnn": Builtin("mnist_cnn"),
+    "cnn10": Builtin("cnn10"),
     "wrn-28-10": Builtin("wide_resnet"),
     "gru": Builtin("gru"),
     "lstm-small": Builtin("lstm", {"units": 128}, "summed_outputs"),

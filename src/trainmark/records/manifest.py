@@ -5,12 +5,12 @@ from typing import Literal
 
 import msgspec
 
-from trainmark.files import write_atomically
-from trainmark.paths import StudyFolder
 from trainmark.records.read import read_versioned
 from trainmark.records.record import FORMAT
-from trainmark.study.cell import Cell
-from trainmark.study.spec import Shape
+from trainmark.spec.cell import Cell
+from trainmark.spec.files import write_atomically
+from trainmark.spec.paths import StudyFolder
+from trainmark.spec.run import Shape
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import msgspec
 
-from trainmark.errors import UserError
-from trainmark.paths import StudyFolder
 from trainmark.records.record import FORMAT, UNFINISHED, Record
+from trainmark.spec.errors import UserError
+from trainmark.spec.paths import RunFolder, StudyFolder
 
 Stored = TypeVar("Stored")
 
@@ -23,17 +23,32 @@ def read_versioned(path: Path, layout: type[Stored]) -> Stored:
     """A record or a study.json, or a UserError that says why it cannot be used."""
     try:
         text = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-        version = msgspec.json.decode(text, type=_Version).format
-        if version > FORMAT:
-            raise UserError(
-                f"{path} has format {version}, and this trainmark reads up to format {FORMAT}. "
-                "Upgrade trainmark to use it."
-            )
-        return msgspec.json.decode(text, type=layout)
+        try:
+            stored = msgspec.json.decode(text, type=layout)
+        except msgspec.ValidationError:
+            _check_format(path, msgspec.json.decode(text, type=_Version))
+            raise
+        _check_format(path, stored)
+        return stored
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UserError(f"{path} is damaged: {error}.") from error
+
+
+def _check_format(path: Path, stored: object) -> None:
+    if (version := getattr(stored, "format", FORMAT)) > FORMAT:
+        raise UserError(
+            f"{path} has format {version}, and this trainmark reads up to format {FORMAT}. "
+            "Upgrade trainmark to use it."
+        )
+
+
+def readable_draft(run: RunFolder) -> Record | None:
+    try:
+        return read_record(run.draft)
+    except UserError:
+        return None
 
 
 def read_record(path: Path) -> Record:
@@ -82,6 +97,12 @@ def read_shelf(folder: StudyFolder, keys: Iterable[str] | None = None) -> Shelf:
         if found:
             shelf.records[key] = sorted(found.values(), key=_order)
     return shelf
+
+
+def read_runs(folder: StudyFolder, key: str, repeat: int | None = None) -> list[Record]:
+    """A cell's records. A damaged one does not count, so its run is measured again."""
+    records = read_shelf(folder, [key]).records.get(key, [])
+    return [record for record in records if repeat in (None, record.spec.repeat)]
 
 
 def _order(record: Record) -> tuple[int, str, str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
-from trainmark.study.spec import RunSpec
+from trainmark.spec.run import RunSpec
 
 FORMAT = 1
 

@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from trainmark.files import write_atomically
-from trainmark.paths import StudyFolder
 from trainmark.records.record import Record
+from trainmark.spec.files import write_atomically
+from trainmark.spec.paths import StudyFolder
 
 
 def to_json(record: Record) -> str:

@@ -1,1 +1,1 @@
-"""From the config to the spec of one run."""
+"""From the config to the cells of a study."""

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from trainmark.errors import suggestion
 from trainmark.sections import (
     Count,
     Dataset,
@@ -20,8 +19,9 @@ from trainmark.sections import (
     Word,
     tidy_key,
 )
-from trainmark.study.cell import AXES, Framework, Kind, Loop, Precision, RnnKernel, Strategy
-from trainmark.study.spec import Shape
+from trainmark.spec.cell import AXES, Framework, Kind, Loop, Precision, RnnKernel, Strategy
+from trainmark.spec.errors import suggestion
+from trainmark.spec.run import Shape
 
 __all__ = ["Count", "Dataset", "Section", "Synthetic", "Word", "tidy_key"]  # released here
 LENGTHS = ("epochs", "steps", "seconds")

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainmark.errors import UserError, suggestion
-from trainmark.study.cell import AXES, Cell, always_compiles
+from trainmark.spec.cell import AXES, Cell, always_compiles
+from trainmark.spec.errors import UserError, suggestion
 from trainmark.study.config import Device, Selector, StudyConfig
 
 MAX_CELLS = 50_000

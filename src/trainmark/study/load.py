@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from trainmark.errors import UserError, suggestion
-from trainmark.paths import ASSETS, CONFIG_FILE
 from trainmark.sections import tidy_key
+from trainmark.spec.errors import UserError, suggestion
+from trainmark.spec.paths import ASSETS, CONFIG_FILE
 from trainmark.study.arguments import AS_TYPED
 from trainmark.study.config import LENGTHS, Config
 from trainmark.study.yaml_file import parse_yaml, read_yaml

@@ -8,11 +8,11 @@ from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from trainmark.errors import UserError, suggestion
-from trainmark.files import file_digest
 from trainmark.networks.catalog import BUILTIN
+from trainmark.spec.errors import UserError, suggestion
+from trainmark.spec.files import file_digest
+from trainmark.spec.run import NetworkSpec
 from trainmark.study.config import Network
-from trainmark.study.spec import NetworkSpec
 
 _APPLICATIONS = ("keras.applications.", "keras.applications:")
 

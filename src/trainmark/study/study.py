@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainmark.paths import StudyFolder
 from trainmark.records.manifest import Entry, Layout, Manifest
+from trainmark.spec.paths import StudyFolder
+from trainmark.spec.run import RunSpec
+from trainmark.spec.support import unsupported_reason
 from trainmark.study.config import Dataset, Device, StudyConfig
-from trainmark.study.spec import RunSpec
-from trainmark.study.support import unsupported_reason
 
 
 @dataclass(frozen=True)

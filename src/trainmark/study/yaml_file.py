@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
-from trainmark.errors import UserError
-from trainmark.files import read_at_most
+from trainmark.spec.errors import UserError
+from trainmark.spec.files import read_at_most
 from trainmark.text import decode_text
 
 MAX_BYTES = 256 * 1024

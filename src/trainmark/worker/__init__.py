@@ -1,1 +1,1 @@
-"""What runs in the container: one training loop, and one engine a framework."""
+"""What runs in the container: one measuring loop, and a Workload for each kind of model."""

@@ -6,8 +6,8 @@ from dataclasses import asdict
 
 import numpy as np
 
-from trainmark.files import atomic_file
-from trainmark.paths import RunFolder
+from trainmark.spec.files import atomic_file
+from trainmark.spec.paths import RunFolder
 from trainmark.worker.progress import Progress
 from trainmark.worker.workload import State
 

@@ -4,12 +4,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from trainmark.files import write_atomically
-from trainmark.paths import RunFolder
 from trainmark.records.record import CUT_OFF, Record, now
 from trainmark.records.write import to_json
-from trainmark.study.job import Job
-from trainmark.study.world import World
+from trainmark.spec.files import write_atomically
+from trainmark.spec.job import Job
+from trainmark.spec.paths import RunFolder
+from trainmark.spec.world import World
 
 
 def write_draft(job: Job, world: World, record: Record) -> None:

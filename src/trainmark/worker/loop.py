@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from trainmark.paths import RunFolder
-from trainmark.study.job import Job
-from trainmark.study.spec import RunSpec
-from trainmark.study.world import World
+from trainmark.spec.job import Job
+from trainmark.spec.paths import RunFolder
+from trainmark.spec.run import RunSpec
+from trainmark.spec.world import World
 from trainmark.worker import checkpoint
+from trainmark.worker.observe.sensors import Sensors
 from trainmark.worker.outcomes import Interrupted
 from trainmark.worker.progress import Progress
-from trainmark.worker.sensors import Sensors
 from trainmark.worker.workload import Clock, Workload
 
 # A window is long enough to dwarf its syncs, and short enough for SIGTERM to be heard in time.

@@ -7,15 +7,15 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 
-from trainmark.paths import RunFolder
 from trainmark.records.record import Record, now
-from trainmark.study.job import INTERRUPTED, Job
-from trainmark.study.support import unsupported_reason
-from trainmark.study.world import World
-from trainmark.worker import process, sensors
+from trainmark.spec.job import INTERRUPTED, Job
+from trainmark.spec.paths import RunFolder
+from trainmark.spec.support import unsupported_reason
+from trainmark.spec.world import World
+from trainmark.worker import process
 from trainmark.worker.drafts import draft_so_far, write_draft
-from trainmark.worker.machine import describe_machine
-from trainmark.worker.observe import nccl
+from trainmark.worker.observe import nccl, sensors
+from trainmark.worker.observe.provenance import describe_machine
 from trainmark.worker.outcomes import Interrupted, Unsupported, verdict_on
 
 
@@ -25,12 +25,18 @@ def main() -> None:
     folder = RunFolder(Path(job.run_dir))
     folder.root.mkdir(parents=True, exist_ok=True)
     folder.heartbeat.touch()
-    # Until training starts there is nothing to save.
-    signal.signal(signal.SIGTERM, lambda *_: process.leave(INTERRUPTED))
+
+    def stop(*_: object) -> None:
+        """Before training there is nothing to save, and during it the checkpoint holds all."""
+        if world.rank == 0:
+            folder.draft.unlink(missing_ok=True)
+        process.leave(INTERRUPTED)
+
+    signal.signal(signal.SIGTERM, stop)
     try:
         record = run(job)
     except Interrupted:
-        return process.leave(INTERRUPTED)
+        return stop()
     print(f"{record.status}{': ' if record.reason else ''}{record.reason}")
     write_draft(job, world, record)
     # A rank that writes no record has only its exit status with which to stop the others.

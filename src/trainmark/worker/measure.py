@@ -10,18 +10,18 @@ from typing import TypeVar
 
 import numpy as np
 
-from trainmark.paths import RunFolder
 from trainmark.records.record import Evidence, Record, Timing
-from trainmark.study.job import Job
-from trainmark.study.spec import RunSpec
-from trainmark.study.world import World
+from trainmark.spec.job import Job
+from trainmark.spec.paths import RunFolder
+from trainmark.spec.run import RunSpec
+from trainmark.spec.world import World
 from trainmark.worker import checkpoint
 from trainmark.worker.drafts import draft_so_far
-from trainmark.worker.evidence import cautions, contradiction, with_profile, with_traffic
 from trainmark.worker.loop import TrainingLoop, sample_order
-from trainmark.worker.profile import write_trace
+from trainmark.worker.observe.evidence import cautions, contradiction, with_profile, with_traffic
+from trainmark.worker.observe.profile import write_trace
+from trainmark.worker.observe.sensors import peak_host_memory_mb
 from trainmark.worker.progress import Progress
-from trainmark.worker.sensors import peak_host_memory_mb
 from trainmark.worker.workload import Clock, State, Workload
 
 WARMUP_S = 0.1

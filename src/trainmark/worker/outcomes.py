@@ -4,9 +4,9 @@ import re
 import traceback
 from pathlib import Path
 
-from trainmark.errors import UserError
 from trainmark.records.record import Status
-from trainmark.study.job import Job
+from trainmark.spec.errors import UserError
+from trainmark.spec.job import Job
 
 # As the frameworks, the CUDA and HIP runtimes, cuBLAS, cuDNN and NCCL each word it.
 _OUT_OF_MEMORY = re.compile(

@@ -9,9 +9,9 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from trainmark.cpus import usable_cpus
-from trainmark.study.cell import Cell
-from trainmark.study.spec import Shape
+from trainmark.machine.cpus import usable_cpus
+from trainmark.spec.cell import Cell
+from trainmark.spec.run import Shape
 
 FRAMEWORKS = ("tensorflow", "jax", "torch")
 # Keras imports these if it finds them. No image has them, and they would double start-up.
@@ -41,21 +41,18 @@ def thread_count(asked: int | None) -> int:
 
 
 def start_framework(cell: Cell, shape: Shape, threads: int, chain: bool = False) -> None:
+    """`chain` has no effect; it stays for callers that pass it."""
     framework, kind = cell.framework, shape.kind
     os.environ["KERAS_BACKEND"] = framework
     os.environ["OMP_NUM_THREADS"] = str(threads)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if kind != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    tuned_on_cpu = kind == "cpu" and cell.loop == "tuned"
-    if tuned_on_cpu:
+    if kind == "cpu" and cell.loop == "tuned":
         _keep_freed_memory()
     if framework == "tensorflow":
         os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
-        # On a CPU the two pools share the cores. A chain of small ops suffers from the hand-offs,
-        # whereas a recurrent loop gains a third by running its ops side by side.
-        between_ops = max(shape.replicas or 1, threads // 2 if tuned_on_cpu and chain else threads)
-        os.environ["TF_NUM_INTEROP_THREADS"] = str(between_ops)
+        os.environ["TF_NUM_INTEROP_THREADS"] = str(max(shape.replicas or 1, threads))
         if shape.onednn is not None:
             os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(shape.onednn))
     if framework == "jax":

@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from trainmark.records.record import Cost, Evidence, Fingerprint
-from trainmark.study.job import Job
-from trainmark.worker.profile import Profile
+from trainmark.spec.job import Job
+from trainmark.worker.observe.profile import Profile
 
 # By framework, the module whose `start(job, threads)` claims the devices and gives a Workload.
 WORKLOADS = {

@@ -17,7 +17,8 @@ from trainmark.launch.runtimes.container import (
     task_mounts,
 )
 from trainmark.launch.runtimes.environment import inherited
-from trainmark.launch.runtimes.task import Command, Image, Task, signal_group
+from trainmark.launch.runtimes.task import Command, Image, Task
+from trainmark.machine.programs import signal_group
 
 # Not APPTAINER_BIND, APPTAINERENV_* and their kin, which would let the host in again.
 _ENGINE_SETTINGS = (

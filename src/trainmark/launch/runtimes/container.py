@@ -6,10 +6,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainmark.errors import UserError
 from trainmark.launch.runtimes.environment import NAMING_FILES, task_environment
 from trainmark.launch.runtimes.task import Task
-from trainmark.paths import PACKAGE
+from trainmark.spec.errors import UserError
+from trainmark.spec.paths import PACKAGE
 
 VENV = Path("/opt/trainmark/venv")
 # Holds the package alone: on the host, its parent may be all of site-packages.

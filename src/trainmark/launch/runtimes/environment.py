@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from trainmark.launch.runtimes.task import Task
-from trainmark.worker.host_memory import GRANTED, host_memory_bytes
+from trainmark.machine.memory import GRANTED, host_memory_bytes
 
 TPU_LIBRARIES = ("TPU_LIBRARY_PATH", "TF_PLUGGABLE_DEVICE_LIBRARY_PATH")
 # Those that name a file, which a container has to be given too.

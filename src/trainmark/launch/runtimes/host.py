@@ -3,7 +3,8 @@
 import sys
 
 from trainmark.launch.runtimes.environment import inherited, task_environment
-from trainmark.launch.runtimes.task import Command, Image, Task, signal_group
+from trainmark.launch.runtimes.task import Command, Image, Task
+from trainmark.machine.programs import signal_group
 
 # How this Python finds its packages, libraries and compilers, as environment modules set it up.
 _SYSTEM = (

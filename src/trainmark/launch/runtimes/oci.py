@@ -4,10 +4,8 @@ import os
 import re
 import resource
 import signal
-import subprocess
 from dataclasses import dataclass
 
-from trainmark.cpus import usable_cpus
 from trainmark.launch.runtimes.container import (
     engine_program,
     inner_environment,
@@ -15,7 +13,9 @@ from trainmark.launch.runtimes.container import (
     task_mounts,
 )
 from trainmark.launch.runtimes.environment import inherited
-from trainmark.launch.runtimes.task import Command, Image, Task, signal_group
+from trainmark.launch.runtimes.task import Command, Image, Task
+from trainmark.machine.cpus import usable_cpus
+from trainmark.machine.programs import ask, signal_group
 
 _ENGINE_SETTINGS = (
     *("PATH", "HOME", "USER", "TMPDIR", "XDG_*", "DBUS_SESSION_BUS_ADDRESS", "SSH_AUTH_SOCK"),
@@ -24,7 +24,6 @@ _ENGINE_SETTINGS = (
 # The host's process ids let the worker tell itself among a GPU's processes. They also keep it
 # from being process 1, which ignores SIGTERM until it has a handler.
 SHARED_WITH_HOST = ("--network=host", "--uts=host", "--pid=host", "--security-opt=label=disable")
-_PATIENCE_S = 60
 
 
 @dataclass(frozen=True)
@@ -90,18 +89,8 @@ class Oci:
 
     def _ask(self, *arguments: str) -> str | None:
         """The engine's output, or None if it failed."""
-        try:
-            return subprocess.run(
-                [self.name, *arguments],
-                env=self.environment(),
-                capture_output=True,
-                check=True,
-                errors="replace",
-                timeout=_PATIENCE_S,
-                start_new_session=True,  # a second Ctrl-C must not cut the clean-up short
-            ).stdout
-        except (OSError, subprocess.SubprocessError):
-            return None
+        reply = ask([self.name, *arguments], environment=self.environment())
+        return reply.output if reply.ok else None
 
 
 def is_rootless(info: str) -> bool:

@@ -4,12 +4,11 @@ import json
 import os
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from trainmark.study.cell import Kind
+from trainmark.spec.cell import Kind
 
 READY = "ready"  # in the name of a user's own image, where a built one has the name of its lock
 
@@ -27,7 +26,7 @@ class Task:
     arguments: tuple[str, ...] = ()
     readable: tuple[Path, ...] = ()
     writable: tuple[Path, ...] = ()
-    environment: Mapping[str, str] = field(default_factory=dict)  # such as TF_CONFIG
+    environment: Mapping[str, str] = field(default_factory=dict)  # such as its World
     kind: Kind = "cpu"
     # Entries of CUDA_VISIBLE_DEVICES; UUIDs mean the same to every engine, indices may not.
     # If empty, a GPU task gets what the caller's CUDA_VISIBLE_DEVICES grants, or else all.
@@ -83,9 +82,3 @@ class Runtime(Protocol):
 
     def clean_up(self, task: Task) -> None:
         """Remove the task's container and scratch files. Safe to call at any time, and twice."""
-
-
-def signal_group(pid: int, number: int) -> None:
-    # macOS answers PermissionError for a group whose last process is a zombie.
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, number)

@@ -1,16 +1,16 @@
 """Released names that take Keras's parts, where the loop now takes a Workload."""
 
 from trainmark.records.record import Record
-from trainmark.study.job import Job
-from trainmark.study.world import World
-from trainmark.worker.engines.base import Engine
-from trainmark.worker.feed import Feed
+from trainmark.spec.job import Job
+from trainmark.spec.world import World
+from trainmark.worker.keras.engines.base import Engine
+from trainmark.worker.keras.feed import Feed
+from trainmark.worker.keras.steppers import Stepper
+from trainmark.worker.keras.task import Task
 from trainmark.worker.keras.workload import KerasWorkload
 from trainmark.worker.loop import TrainingLoop
 from trainmark.worker.measure import measure_run
 from trainmark.worker.progress import Progress
-from trainmark.worker.steppers import Stepper
-from trainmark.worker.task import Task
 
 
 def measure(job: Job, engine: Engine, record: Record) -> Record:

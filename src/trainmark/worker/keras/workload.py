@@ -8,17 +8,17 @@ from typing import Any
 import keras
 import numpy as np
 
-from trainmark.errors import UserError
 from trainmark.records.record import Cost, Evidence, Fingerprint
-from trainmark.study.job import Job
-from trainmark.worker.audit import take_fingerprint
-from trainmark.worker.engines import start_engine
-from trainmark.worker.engines.base import Engine
-from trainmark.worker.feed import Feed, Split
-from trainmark.worker.models import every_layer
-from trainmark.worker.profile import Profile
-from trainmark.worker.steppers import Stepper, make_stepper
-from trainmark.worker.task import Task, build_task
+from trainmark.spec.errors import UserError
+from trainmark.spec.job import Job
+from trainmark.worker.keras.audit import take_fingerprint
+from trainmark.worker.keras.engines import start_engine
+from trainmark.worker.keras.engines.base import Engine
+from trainmark.worker.keras.feed import Feed, Split
+from trainmark.worker.keras.models import every_layer
+from trainmark.worker.keras.steppers import Stepper, make_stepper
+from trainmark.worker.keras.task import Task, build_task
+from trainmark.worker.observe.profile import Profile
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
 
 DATA_SHARE_OF_MEMORY = 0.25
@@ -44,8 +44,8 @@ class KerasWorkload(Workload):
     def _feeds(self) -> tuple[Feed, Feed | None]:
         job, data, batch = self.job, self.job.spec.data, self.job.spec.cell.batch
         room = DATA_SHARE_OF_MEMORY * self.engine.memory_bytes()
-        if job.device_data_mb is not None:
-            room = job.device_data_mb * 2**20
+        for chosen_mb in (job.spec.training.device_data_mb, job.device_data_mb):
+            room = room if chosen_mb is None else chosen_mb * 2**20
         train = Split.open(Path(job.data_dir), "train", data.train_samples)
         feed = Feed(self.engine, train, batch, room)
         if not data.test_samples:

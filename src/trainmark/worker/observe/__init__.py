@@ -1,1 +1,1 @@
-"""From what a profiler wrote to evidence. The readers are pure functions of a file."""
+"""From what profilers and sensors say to evidence. A trace's reader is a pure function."""

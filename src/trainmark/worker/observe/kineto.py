@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trainmark.worker.profile import Event, Profile, Transfer, type_name
+from trainmark.worker.observe.profile import Event, Profile, Transfer, type_name
 
 _HEAVY = ("aten::mm", "aten::addmm", "aten::bmm", "aten::convolution", "aten::_cudnn_rnn")
 _COLLECTIVES = ("nccl:", "gloo:")

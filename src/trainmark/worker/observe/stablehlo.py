@@ -2,7 +2,7 @@
 
 import re
 
-from trainmark.worker.profile import type_name
+from trainmark.worker.observe.profile import type_name
 
 _CALL = re.compile(r"stablehlo\.custom_call @(\w+)")
 _HEAVY = re.compile(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainmark.worker.profile import HEAVY, Event, Profile, Transfer, type_name
+from trainmark.worker.observe.profile import HEAVY, Event, Profile, Transfer, type_name
 
 _ACCELERATOR = re.compile(r"/device:([GT]PU:\d+)")
 _TF_OP = re.compile(r"([^\s:]+):(_?[A-Z]\w*)")

@@ -1,0 +1,130 @@
+"""The `trainmark` command. Each command imports what it needs, so that all of them start fast."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainmark.machine.locks import host_lock
+from trainmark.spec.errors import UserError
+from trainmark.spec.paths import StudyFolder
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def main() -> None:
+    """Find which device, batch size and settings train a network fastest."""
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Exit with 2, as `compare` gives 1 and 3 meanings of their own."""
+    try:
+        yield
+    except UserError as error:
+        typer.echo(f"trainmark: {error}", err=True)
+        raise typer.Exit(2) from None
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def plan(
+    context: typer.Context,
+    as_json: AsJson = False,
+    configfile: Annotated[list[Path] | None, typer.Option(help="A config to merge in.")] = None,
+    config: Annotated[list[str] | None, typer.Option(help="KEY=VALUE, one or more.")] = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Plan as profiles/slurm would.")] = False,
+) -> None:
+    """Show the devices and runtime found, and whether each cell would run, and why."""
+    from trainmark.cli.plan_view import show_plan
+    from trainmark.study.load import load_config, parse_overrides
+
+    # As in Snakemake, one --config or --configfile may be followed by several values.
+    pairs = [*(config or []), *(word for word in context.args if "=" in word or not configfile)]
+    files = [*(configfile or []), *(Path(word) for word in context.args if word not in pairs)]
+    with plain_errors():
+        show_plan(load_config(files, parse_overrides(pairs)), as_json, cluster=slurm)
+
+
+@app.command()
+def init(directory: Annotated[Path, typer.Argument()] = Path()) -> None:
+    """Start a study folder: a Snakefile, a config and the profiles. Nothing is overwritten."""
+    from trainmark.workflow.starter import start_folder
+
+    with plain_errors():
+        for path, written in start_folder(directory).items():
+            typer.echo(f"{'wrote' if written else 'kept '} {path}")
+    typer.echo("Edit config/config.yaml there, then: trainmark plan && trainmark run")
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def run(context: typer.Context) -> None:
+    """Run the study folder's workflow. Every argument goes to Snakemake."""
+    from trainmark.workflow.starter import snakemake_command
+
+    with plain_errors():
+        command = snakemake_command(context.args)
+    os.execv(command[0], command)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def check(
+    context: typer.Context,
+    device: Annotated[list[str] | None, typer.Option(help="Only this profile.")] = None,
+    framework: Annotated[
+        list[str] | None, typer.Option(help="In place of TensorFlow, and of JAX on a TPU.")
+    ] = None,
+) -> None:
+    """Try a convolution, a recurrent layer and the all-reduce on each profile.
+
+    Other arguments go to Snakemake. Exit 1 if a run on hardware that is here is not ok.
+    """
+    from trainmark.workflow.check import run_check
+
+    with plain_errors():
+        raise typer.Exit(run_check(context.args, device or [], framework or []))
+
+
+@app.command()
+def report(study: Annotated[Path, typer.Argument(metavar="RESULTS/STUDY")]) -> None:
+    """Rebuild a study's tables, figures and report from its records."""
+    with plain_errors(), host_lock(exclusive=False):
+        from trainmark.report.outputs import print_summary, render
+
+        render(StudyFolder(study))
+        print_summary(StudyFolder(study))
+
+
+@app.command()
+def compare(
+    old: Path,
+    new: Path,
+    threshold: Annotated[float, typer.Option(help="The slowdown that counts, in percent.")] = 5.0,
+    as_json: AsJson = False,
+) -> None:
+    """Compare two study folders. Exit 0: no regression; 1: a regression; 3: too noisy to tell."""
+    with plain_errors(), host_lock(exclusive=False):
+        from trainmark.report.compare import run_compare
+
+        raise typer.Exit(run_compare(StudyFolder(old), StudyFolder(new), threshold, as_json))
+
+
+@app.command("import")
+def import_histories(
+    files: list[Path],
+    into: Annotated[Path, typer.Option(metavar="RESULTS/STUDY", help="The study to add to.")],
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="What a file lacks.")
+    ] = None,
+    target_accuracy: Annotated[float | None, typer.Option(help="A fraction.")] = None,
+) -> None:
+    """Turn existing training histories into records, and rebuild the folder's tables."""
+    with plain_errors(), host_lock(exclusive=False):
+        from trainmark.cli.importing import import_files
+
+        import_files(files, StudyFolder(into), settings or [], target_accuracy)

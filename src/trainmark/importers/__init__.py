@@ -1,0 +1,1 @@
+"""Others' training histories as records."""

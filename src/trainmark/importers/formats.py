@@ -1,0 +1,73 @@
+"""Telling from a file's content which reader it needs."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from trainmark.importers.delimited import read_delimited
+from trainmark.importers.settings import Columns
+from trainmark.importers.structured import read_json, read_pickle
+from trainmark.spec.errors import UserError
+from trainmark.spec.files import read_at_most
+from trainmark.text import decode_text
+
+MAX_FILE_BYTES = 20 * 10**6
+_OTHER_FORMATS = {
+    b"PK\3\4": "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
+    b"\x1f\x8b": "compressed. Unpack it with gunzip",
+    b"\x93NUMPY": "a NumPy file. Save the history with json.dump",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the file with git lfs pull",
+}
+
+
+@dataclass(frozen=True)
+class Format:
+    """A file is of this format if it has one of the suffixes, or begins with the pattern."""
+
+    suffixes: tuple[str, ...]
+    start: bytes | str  # as text, if `read` takes text
+    read: Callable[[Any, Columns], pd.DataFrame]
+
+
+# The first that fits reads the file. If none does, it is a table in text.
+FORMATS = [
+    Format((".pkl", ".pickle"), rb"\x80", read_pickle),
+    Format((".json",), r"\s*(\{|\[\s*\{)", read_json),
+]
+
+
+def read_content(path: Path) -> bytes:
+    try:
+        content = read_at_most(path, MAX_FILE_BYTES)
+    except OSError as error:
+        raise UserError(f"it cannot be read ({error.strerror}). Name a history file.") from error
+    if content is None:
+        raise UserError(
+            f"it is over {MAX_FILE_BYTES // 10**6} MB, the limit for a history. Save only the "
+            "values of each epoch."
+        )
+    return content
+
+
+def read_table(content: bytes, suffix: str, chosen: Columns) -> pd.DataFrame:
+    """Values as the file has them, by their place in it, such as "line 7".
+
+    Its `attrs` hold the `layout`, `notes` on what was left out, and any dates.
+    """
+    for start, what in _OTHER_FORMATS.items():
+        if content.startswith(start):
+            raise UserError(f"it is {what}.")
+    if not content.strip():
+        raise UserError("it is empty. Copy it again.")
+    text = cache(decode_text)
+    for kind in FORMATS:
+        source: Any = content if isinstance(kind.start, bytes) else text(content)
+        if suffix.lower() in kind.suffixes or re.match(kind.start, source):
+            return kind.read(source, chosen)
+    return read_delimited(text(content), chosen)

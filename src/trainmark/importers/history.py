@@ -1,0 +1,171 @@
+"""From a table as it was saved to a record's history: seconds, fractions, one entry an epoch."""
+
+import itertools
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from trainmark.importers.headers import match_headers, plain
+from trainmark.importers.numbers import decimal_mark, has_percent_sign, parse_number
+from trainmark.importers.settings import Settings
+from trainmark.records.record import History
+from trainmark.spec.errors import UserError
+
+MAX_EPOCHS = 100_000
+_LONGEST_EPOCH_S = 10**8  # three years: anything above is a timestamp
+_LARGEST = Decimal("1e300")
+Values = dict[int, Decimal]  # by epoch, from 1
+Column: TypeAlias = "pd.Series[Any]"  # as the file has it, by place and epoch
+
+
+@dataclass(frozen=True)
+class Imported:
+    history: History
+    diverged: bool
+    warnings: list[str]
+    left_out: list[str]
+
+
+def history_of(table: pd.DataFrame, settings: Settings) -> Imported:
+    positions = match_headers(list(table.columns), settings.column)
+    if len(table) > MAX_EPOCHS:
+        raise UserError(f"it has over {MAX_EPOCHS:,} epochs, the limit. Import a part of it.")
+    mark = decimal_mark(table.to_numpy()[:, list(positions.values())].flat, settings.decimal)
+    places = _places(table, positions, mark, settings)
+    rows = table.loc[list(places.values())].set_index([pd.Index(places)], append=True)
+    columns = {name: rows.iloc[:, n] for name, n in positions.items() if name != "epoch"}
+    given = {name: _numbers(column, mark) for name, column in columns.items()}
+    found = {name: {e: n for e, n in given[name].items() if _finite(n)} for name in given}
+    diverged = bool(given.get("loss")) and max(given["loss"]) not in found["loss"]
+    if not any(found.values()) and not diverged:
+        raise UserError(
+            "it has no epoch with a loss, an accuracy or a time. If its columns have other "
+            "names, add --set column.QUANTITY=NAME."
+        )
+    for name in ("accuracy", "val_accuracy"):
+        if name in columns:
+            found[name] = _fractions(columns[name], found[name], settings)
+    warnings = []
+    if timed := next((name for name in ("epoch_s", "hours") if name in columns), None):
+        seconds = _seconds(columns[timed], found[timed], settings, in_hours=timed == "hours")
+        if seconds.keys() - found[timed].keys():
+            warnings.append("Its file skips epochs, so the time between rows is spread evenly.")
+        found["epoch_s"] = seconds
+    epochs = range(1, max(places) + 1)
+    history: dict[str, Any] = {
+        name: [float(found[name][e]) if e in found.get(name, ()) else None for e in epochs]
+        for name in vars(History())
+    }
+    unused = [name for n, name in enumerate(table.columns) if name and n not in positions.values()]
+    return Imported(History(**history), diverged, warnings, [*unused, *table.attrs["notes"]])
+
+
+def _number(value: object, place: str, header: object, mark: str | None) -> Decimal | None:
+    try:
+        return parse_number(value, mark)
+    except UserError as error:
+        raise UserError(f"{place}: {header} {error}") from error
+
+
+def _numbers(column: Column, mark: str | None) -> Values:
+    cells = zip(column.index, column, strict=True)
+    numbers = {epoch: _number(value, place, column.name, mark) for (place, epoch), value in cells}
+    return {epoch: number for epoch, number in numbers.items() if number is not None}
+
+
+def _wrong(column: Column, epoch: int, problem: str) -> UserError:
+    ((place, value),) = column.xs(epoch, level=1).items()
+    return UserError(f"{place}: {column.name} is {value}, {problem}")
+
+
+def _finite(number: Decimal) -> bool:
+    return number.is_finite() and abs(number) < _LARGEST
+
+
+def _places(
+    table: pd.DataFrame, positions: dict[str, int], mark: str | None, settings: Settings
+) -> dict[int, str]:
+    """Where in the file each epoch is."""
+    if "epoch" not in positions or table.empty:
+        return dict(enumerate(table.index, 1))
+    values = dict(zip(table.index, table.to_numpy().tolist(), strict=True))
+    rows: dict[int, str] = {}
+    for place, row in values.items():
+        epoch = _number(row[positions["epoch"]], place, "the epoch", mark)
+        if epoch is None or not (_finite(epoch) and 0 <= epoch <= MAX_EPOCHS and epoch % 1 == 0):
+            raise UserError(
+                f"{place}: the epoch is {str(row[positions['epoch']])!r}. It must be a "
+                f"whole number from 0 to {MAX_EPOCHS:,}; keep only the rows that end an epoch."
+            )
+        if values[earlier := rows.setdefault(int(epoch), place)] != row:
+            raise UserError(
+                f"epoch {epoch} is on {earlier} and again on {place}, as when a log "
+                "is appended to. Put each run in a file of its own, or remove the repeated rows."
+            )
+    cumulative = "hours" in positions
+    # An evaluation before any training is not an epoch.
+    from_zero = cumulative and {0, 1} <= rows.keys()
+    if from_zero and not _number(values[rows[0]][positions["hours"]], rows[0], "hours", mark):
+        del rows[0]
+    first = settings.epochs_from
+    if first is None and min(rows) > 1 and not cumulative:
+        raise UserError(
+            f"its first epoch is {min(rows)}, so it cannot be told where its count starts. Add "
+            "--set epochs_from=0 (as Keras's CSVLogger counts) or --set epochs_from=1."
+        )
+    first = min(rows.keys() | {1 if first is None else first})
+    return {epoch + 1 - first: rows[epoch] for epoch in sorted(rows)}
+
+
+def _fractions(column: Column, values: Values, settings: Settings) -> Values:
+    header, signed = str(column.name), column.droplevel(0).map(has_percent_sign).to_dict()
+    bare = {epoch: value for epoch, value in values.items() if not signed[epoch]}
+    percent = settings.accuracy == "percent"
+    if bare and not settings.accuracy:
+        said = "%" in header or plain(header).startswith("top1")
+        percent = max(bare.values()) > 1
+        # A percentage is rarely below 1 for long, nor a fraction ever above it.
+        doubtful = sum(0 < value <= 1 for value in bare.values()) * 2 > len(bare)
+        if doubtful and (percent or said):
+            raise UserError(
+                f"its {header} is mostly below 1, so it may be a fraction or in percent. "
+                "Correct it, or add --set accuracy=fraction or --set accuracy=percent."
+            )
+    fractions = values | {epoch: value / 100 for epoch, value in bare.items() if percent}
+    for epoch, value in fractions.items():
+        if not 0 <= value <= 1:
+            raise _wrong(column, epoch, "which no accuracy can be. Correct it.")
+    return fractions
+
+
+def _seconds(column: Column, values: Values, settings: Settings, *, in_hours: bool) -> Values:
+    header = str(column.name)
+    times = {epoch: value * (3600 if in_hours else 1) for epoch, value in values.items()}
+    for epoch, time in times.items():
+        if not 0 < time < _LONGEST_EPOCH_S:
+            raise _wrong(column, epoch, "which is not a duration. Correct it, or leave it empty.")
+    ordered = list(times.values())
+    rising = all(before < after for before, after in itertools.pairwise(ordered))
+    kind = settings.times or ("cumulative" if in_hours else None)
+    if kind is None and (plain(header) == "times" or "epoch" in plain(header)):
+        kind = "each"
+    if kind is None and rising and len(ordered) > 2 and ordered[-1] > ordered[0] * Decimal("1.5"):
+        raise UserError(
+            f"its {header} only rises, so it may be the time of each epoch or the time "
+            "so far. Add --set times=each or --set times=cumulative."
+        )
+    if kind != "cumulative":
+        return times
+    each: Values = {}
+    for (start, before), (end, after) in itertools.pairwise([(0, Decimal(0)), *times.items()]):
+        if after <= before:
+            raise _wrong(
+                column,
+                end,
+                "no more than before it, yet it should be the time so far. Save it with more "
+                "digits, or add --set times=each if it is the time of each epoch.",
+            )
+        each |= dict.fromkeys(range(start + 1, end + 1), (after - before) / (end - start))
+    return each

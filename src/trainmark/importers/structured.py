@@ -1,0 +1,93 @@
+"""A Keras `History.history` as JSON or as a pickle, and the forms that pandas gives it."""
+
+import json
+from collections import Counter
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trainmark.data.pickles import load_plain
+from trainmark.importers.headers import plain, quantity_of
+from trainmark.importers.settings import Columns
+from trainmark.spec.errors import UserError
+
+_EXPECTED = "Save a mapping from names to lists with one value an epoch, as History.history is."
+
+
+def read_pickle(content: bytes, chosen: Columns) -> pd.DataFrame:
+    return _table("pickle", load_plain(content), chosen)
+
+
+def read_json(text: str, chosen: Columns) -> pd.DataFrame:
+    try:
+        stored = json.loads(text, object_pairs_hook=_without_duplicates)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}). "
+            "Correct it, or save the history with json.dump."
+        ) from error
+    except (RecursionError, ValueError) as error:
+        raise UserError(
+            f"it is nested too deeply, or has an endless number. {_EXPECTED}"
+        ) from error
+    return _table("json", stored, chosen)
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise UserError(f"it has the key '{key}' twice. Keep one of them.")
+    return dict(pairs)
+
+
+def _table(layout: str, stored: Any, chosen: Columns) -> pd.DataFrame:
+    if isinstance(stored, dict) and isinstance(stored.get("history"), dict | list):
+        stored = stored["history"]
+    if isinstance(stored, list) and all(isinstance(row, dict) for row in stored):
+        names = dict.fromkeys(name for row in stored for name in row)
+        wanted = {name for name in names if quantity_of(str(name), chosen)}
+        stored = {
+            name: [row.get(name) for row in stored] if name in wanted else [] for name in names
+        }
+    if not isinstance(stored, dict):
+        raise UserError(f"it holds a {type(stored).__name__}. {_EXPECTED}")
+    columns, dates, notes = {}, {}, []
+    for key, value in stored.items():
+        name = str(key)
+        if plain(name) in ("trainbegin", "trainend"):
+            dates[plain(name)] = None if value is None else _date(name, value)
+        elif quantity_of(name, chosen) and (values := _listed(value)):
+            columns[name] = values
+        else:
+            notes.append(name)
+    lengths = {len(values): name for name, values in columns.items()}
+    if len(lengths) > 1:
+        found = " and ".join(f"'{name}' has {length}" for length, name in lengths.items())
+        raise UserError(
+            f"its lists differ in length: {found} values, so their epochs cannot be told. "
+            "Put null at the epochs where a value was not measured."
+        )
+    table = pd.DataFrame(columns, dtype=object).rename(lambda row: f"entry {row + 1}")
+    table.attrs.update(dates, layout=layout, notes=notes)
+    return table
+
+
+def _listed(value: Any) -> list[object] | None:
+    if isinstance(value, np.ndarray) and value.ndim == 1:
+        return [str(number) for number in np.asarray(value)]
+    if isinstance(value, dict) and all(str(index).isdecimal() for index in value):
+        return [value[index] for index in sorted(value, key=lambda i: (len(str(i)), str(i)))]
+    return list(value) if isinstance(value, list | tuple) else None
+
+
+def _date(name: str, value: object) -> str:
+    try:
+        moment = datetime.fromisoformat(str(value).strip())
+    except ValueError as error:
+        raise UserError(
+            f"its {name} is not a date. Write it as 2019-01-31T14:00:00, or remove it."
+        ) from error
+    aware = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return aware.isoformat(timespec="milliseconds")

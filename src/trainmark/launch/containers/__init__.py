@@ -1,0 +1,1 @@
+"""Choosing a container engine, and building its images."""

@@ -1,0 +1,1 @@
+"""What this host has, and how to ask it."""

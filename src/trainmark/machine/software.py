@@ -1,0 +1,121 @@
+"""What the host's Python has installed, told without importing any of it."""
+
+import os
+import platform
+import sys
+from functools import cache
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from trainmark.machine.gpus import TURING, Build
+from trainmark.machine.programs import ask
+from trainmark.spec.cell import Framework, Kind
+from trainmark.spec.paths import ASSETS
+
+_DISTRIBUTIONS = {"tensorflow": ("tensorflow", "tensorflow-cpu", "tensorflow-tpu")}
+_COMPARED = ("python", "trainmark", "tensorflow", "jax", "torch", "keras", "numpy")
+
+
+@cache
+def installed_version(name: str) -> str | None:
+    if name == "python":
+        return platform.python_version()
+    for distribution in _DISTRIBUTIONS.get(name, (name,)):
+        if version := _version(distribution):
+            return version
+    return None
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+@cache
+def missing_framework(framework: Framework, kind: Kind) -> str | None:
+    """Why the host runtime cannot run it, with the command that installs it."""
+    if find_spec(framework) is None:
+        return f"{framework} is not installed. Install it with: {_command(framework, kind)}"
+    return None
+
+
+def missing_tpu_library(framework: Framework) -> str | None:
+    """JAX looks in these two places alone, whereas TensorFlow has builds that hold their own."""
+    if framework != "jax" or host_libtpu() or "TPU_LIBRARY_PATH" in os.environ:
+        return None
+    return f"jax has no TPU library. Install it with: {_command(framework, 'tpu')}"
+
+
+@cache
+def cpu_only_build(framework: Framework) -> str | None:
+    if framework == "tensorflow" and _version("tensorflow-cpu") and not _version("tensorflow"):
+        remove = "" if _made_by_make() else "pip uninstall tensorflow-cpu && "
+        command = remove + _command(framework, "gpu")
+        return f"tensorflow-cpu cannot use a GPU. Replace it with: {command}"
+    return None
+
+
+@cache
+def host_build(framework: Framework) -> Build | None:
+    """The installed CUDA build, if its packages show that it leaves out the cards before Turing."""
+    if framework == "torch" and _version("torch"):
+        on_cuda_13 = any("nvidia-cudnn-cu13" in need for need in metadata.requires("torch") or [])
+    else:
+        on_cuda_13 = bool(_version(f"{framework}-cuda13-plugin"))
+        on_cuda_13 &= not _version(f"{framework}-cuda12-plugin")
+    if on_cuda_13:
+        older = "a PyTorch built for CUDA 12.6" if framework == "torch" else "jax[cuda12]"
+        return Build(f"this {framework}, built for CUDA 13", 13, TURING, f"Install {older}.")
+    # A site's own cuDNN, loaded as a module, can take the place of the package.
+    folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    replaced = any(any(Path(folder).glob("libcudnn.so.*")) for folder in folders)
+    cudnn = _version("nvidia-cudnn-cu12")
+    if replaced or not cudnn or tuple(map(int, cudnn.split(".")[:2])) < (9, 11):
+        return None
+    remedy = "Install an older one with: pip install 'nvidia-cudnn-cu12<9.11'"
+    if framework == "torch":  # which pins its cuDNN
+        remedy = "Install a PyTorch built for CUDA 12.6."
+    return Build(f"the installed cuDNN {cudnn}", 12, TURING, remedy)
+
+
+def host_libtpu() -> Path | None:
+    package = find_spec("libtpu")
+    return Path(package.origin).with_name("libtpu.so") if package and package.origin else None
+
+
+def _made_by_make() -> bool:
+    return Path(sys.prefix).resolve() == (ASSETS / ".venv").resolve()
+
+
+def _command(framework: Framework, kind: Kind) -> str:
+    if (framework, kind) == ("jax", "tpu"):  # no extra holds libtpu
+        locked = "make setup EXTRAS=jax && .venv/bin/" if _made_by_make() else ""
+        return f"{locked}pip install 'jax[tpu]'"
+    if _made_by_make():  # which installs the locked versions
+        if framework == "tensorflow":
+            return f"make setup CUDA={int(kind == 'gpu')}"
+        extra = "jax-cuda" if (framework, kind) == ("jax", "gpu") else framework
+        return f"make setup EXTRAS={extra}"
+    on_gpu = {"tensorflow": "'tensorflow[and-cuda]'", "jax": "'jax[cuda12]'", "torch": "torch"}
+    return f"pip install {on_gpu[framework] if kind == 'gpu' else framework}"
+
+
+def changes_since(software: dict[str, str]) -> list[str]:
+    """Such as "keras 3.15.0, now 3.16.0"."""
+    pairs = ((name, software.get(name), installed_version(name)) for name in _COMPARED)
+    return [
+        f"{name} {then}, now {now}"
+        for name, then, now in pairs
+        if then and now and then.partition("+")[0] != now.partition("+")[0]
+    ]
+
+
+def commit() -> str | None:
+    """Of trainmark's checkout; an installed package has only its version."""
+    if not (ASSETS / ".git").exists():
+        return None
+    reply = ask(["git", "-C", str(ASSETS), "rev-parse", "HEAD"])
+    return reply.output if reply.ok else None

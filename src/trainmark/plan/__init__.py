@@ -1,0 +1,1 @@
+"""What to run next, as pure functions of a study and its records."""

@@ -1,0 +1,70 @@
+"""Which axis of the grid goes to x, to colour and to panels. One choice serves every figure."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from trainmark.analysis.grouping import grouped
+from trainmark.analysis.labels import Labels, level
+from trainmark.analysis.summary import Row, Summary
+from trainmark.report.figures.canvas import LOOKS, NEUTRAL, Look
+from trainmark.spec.cell import AXES
+
+MOST_CATEGORIES = 8
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    labels: Labels
+    x: str | None  # None: the cells are listed one under another
+    colour: str | None
+    others: list[str]  # all that vary but the colour's, the panels' first
+    looks: dict[object, Look]
+
+    def look(self, row: Row) -> Look:
+        return self.looks[level(row.of, self.colour)] if self.colour else NEUTRAL
+
+    def legend(self, rows: Iterable[Row]) -> dict[Look, str]:
+        if self.colour is None:
+            return {}
+        found = {self.look(row): self.labels.phrase(row.of, [self.colour]) for row in rows}
+        return {look: found[look] for look in self.looks.values() if look in found}
+
+
+def arrange(summary: Summary) -> Arrangement:
+    rows, varying, layout = summary.rows, summary.labels.varying, summary.manifest.layout
+    x, colour, panel = (a if a in AXES else None for a in (layout.x, layout.colour, layout.panel))
+    if x is None and "batch" not in (colour, panel) and _sweeps_batch(rows):
+        x = "batch"
+    if x and x != "batch" and len(group(rows, [x])) > MOST_CATEGORIES:
+        x = None
+    # Networks differ too much to share a panel, so they take the colour last.
+    # In a list, neighbours differ by their colour, so that goes to what the study compares.
+    compared = [] if x else list(summary.manifest.baseline)
+    preferred = [*compared, "device", *summary.manifest.baseline, *AXES[3:], "batch"]
+    free = [axis for axis in preferred if axis in varying and axis != panel]
+    wishes = [colour, *sorted(free, key=lambda axis: axis == x)]
+    if varying == ["network"]:
+        wishes.append("network")
+    colour = next(
+        (axis for axis in wishes if axis and len(group(rows, [axis])) <= len(LOOKS)), None
+    )
+    others = sorted((axis for axis in varying if axis != colour), key=lambda axis: axis != panel)
+    levels = [level(alike[0].of, colour) for alike in group(rows, [colour])] if colour else []
+    return Arrangement(summary.labels, x, colour, others, dict(zip(levels, LOOKS, strict=False)))
+
+
+def group(rows: Iterable[Row], axes: Sequence[str]) -> list[list[Row]]:
+    """The rows that share their values on `axes`, nested in that order, as the grid lists them."""
+    seen: dict[object, int] = {}
+
+    def place(row: Row, axis: str) -> int:
+        order = seen.setdefault((axis, level(row.of, axis)), len(seen))
+        return row.of.cell.batch if axis == "batch" else order
+
+    groups = grouped((tuple(place(row, axis) for axis in axes), row) for row in rows)
+    return [groups[key] for key in sorted(groups)]
+
+
+def _sweeps_batch(rows: list[Row]) -> bool:
+    networks = group(rows, ["network"])
+    return bool(rows) and all(len({row.of.cell.batch for row in one}) > 1 for one in networks)

@@ -1,0 +1,139 @@
+"""The quantities that get a figure wherever a study measured them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trainmark.analysis.labels import status_words
+from trainmark.analysis.summary import Row
+from trainmark.report.figures.scales import Scale, needs_log, scale_for
+from trainmark.stats.intervals import Estimate
+
+_INTERVALS = "Whiskers are 95% intervals over runs; one run has none."
+UNEQUAL = "! This cell or its baseline disagrees in the equivalence audit."
+CUT = "Whiskers that reach the edge go on beyond it."
+
+
+@dataclass(frozen=True)
+class Quantity:
+    name: str
+    label: str
+    caption: str
+    read: Callable[[Row], Estimate | None]
+    applies: Callable[[Row], bool] = lambda row: True
+    lacking: Callable[[Row], str | None] = lambda row: None  # why an ok cell has no value
+    unequal: Callable[[Row], bool] = lambda row: row.audit.verdict == "disagrees"
+    reference: float | None = None  # drawn as a line
+    always_log: bool = False
+    from_zero: bool = True
+
+    def value(self, row: Row) -> Estimate | None:
+        """Only an ok cell has one to compare."""
+        return self.read(row) if row.of.status == "ok" else None
+
+    def gap(self, row: Row) -> str | None:
+        """The words that stand in for a missing value."""
+        if row.of.status != "ok":
+            return status_words(row.of.status)
+        return None if self.read(row) else self.lacking(row)
+
+    def rows(self, rows: list[Row]) -> list[Row]:
+        """Those to draw or to mark; none if there is nothing but gaps."""
+        shown = [row for row in rows if self.applies(row) and (self.value(row) or self.gap(row))]
+        return shown if any(map(self.value, shown)) else []
+
+    def scales(self, panels: list[list[Estimate]]) -> list[Scale]:
+        """One for each panel's values. All are logarithmic, or none."""
+        wide = any(needs_log(estimate.value for estimate in panel) for panel in panels)
+        log = self.always_log or (self.from_zero and wide)
+        line = [Estimate(self.reference)] if self.reference else []
+        return [scale_for(panel + line or [Estimate(1)], log, self.from_zero) for panel in panels]
+
+
+def _could_scale(row: Row) -> bool:
+    """A TPU is used whole, so nothing is missing if it has no single replica to compare with."""
+    return row.of.shape.kind != "tpu" and row.of.shape.total_replicas != 1
+
+
+def _exact(value: float | None) -> Estimate | None:
+    return None if value is None else Estimate(value)
+
+
+THROUGHPUT = Quantity(
+    "throughput",
+    "Throughput (samples/s)",
+    f"Training throughput; higher is better. {_INTERVALS}",
+    lambda row: row.samples_per_s,
+)
+STEP_TIME = Quantity(
+    "step-time",
+    "Step time (ms)",
+    f"Time for one training step, once compiled and warm. {_INTERVALS}",
+    lambda row: row.step_ms,
+)
+EPOCH_TIME = Quantity(
+    "epoch-time",
+    "Time an epoch (s)",
+    f"Time for one whole epoch, without compilation. {_INTERVALS}",
+    lambda row: row.epoch_s,
+)
+SPEEDUP = Quantity(
+    "speedup",
+    "Speed-up",
+    "Speed-up over the baseline, paired by round. Whiskers are 95% intervals: one that crosses "
+    "the dashed line shows no clear difference.",
+    lambda row: row.speedup.ratio if row.speedup else None,
+    lacking=lambda row: "no baseline",
+    unequal=lambda row: row.unequal,
+    reference=1.0,
+    always_log=True,
+)
+SCALING = Quantity(
+    "scaling",
+    "Scaling efficiency",
+    "Speed-up over one replica of the same hardware, divided by the number of replicas; 1 is "
+    f"ideal. Logical CPU replicas share the same cores, so they cannot reach it. {_INTERVALS}",
+    lambda row: row.scaling.ratio if row.scaling else None,
+    applies=lambda row: row.scaling is not None or _could_scale(row),
+    lacking=lambda row: "no baseline",
+    reference=1.0,
+)
+ACCURACY = Quantity(
+    "accuracy",
+    "Test accuracy",
+    "Final accuracy on the test split: the mean of the runs, with whiskers over their range.",
+    lambda row: row.accuracy,
+    from_zero=False,
+)
+TIME_TO_TARGET = Quantity(
+    "time-to-target",
+    "Time to target (s)",
+    "Training time until the first epoch that ends at the target accuracy or above, among the "
+    f"runs that got there. {_INTERVALS}",
+    lambda row: row.time_to_target_s,
+    lacking=lambda row: row.reached_target,
+)
+MEMORY = Quantity(
+    "memory",
+    "Peak memory (MB)",
+    "Peak memory of the fullest accelerator, or of the process on a CPU; the most of any run.",
+    lambda row: _exact(row.peak_memory_mb),
+)
+ENERGY = Quantity(
+    "energy",
+    "Energy (mJ a sample)",
+    "Energy that the GPUs drew for each sample trained on.",
+    lambda row: _exact(row.joules_per_sample and row.joules_per_sample * 1000),
+    applies=lambda row: row.of.shape.kind == "gpu",
+)
+COMPILE_TIME = Quantity(
+    "compile-time",
+    "Time (s)",
+    f"Compilation, paid once a process, beside the steady time of all its training. {_INTERVALS}",
+    lambda row: row.train_s if row.compile_s else None,
+)
+KERNELS = Quantity(
+    "kernels",
+    STEP_TIME.label,
+    f"Step time beside the RNN kernel that the profiler saw run. {_INTERVALS}",
+    STEP_TIME.read,
+)

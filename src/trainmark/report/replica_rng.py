@@ -1,0 +1,53 @@
+"""The table of the replica-rng study: what each kind of generator draws on two replicas."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import msgspec
+import pandas as pd
+
+from trainmark.report.tables.csv_files import write_frame
+from trainmark.report.tables.display import Column, Field, Table
+from trainmark.report.tables.latex import latex
+from trainmark.report.tables.markdown import markdown
+from trainmark.report.tables.terminal import print_table
+from trainmark.spec.errors import UserError
+from trainmark.spec.files import write_atomically
+from trainmark.spec.paths import StudyFolder
+
+
+@dataclass(frozen=True)
+class Case:
+    generator: str
+    replicas: str
+    reproduced: bool | None
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Observed:
+    software: dict[str, str]
+    cases: list[Case]
+
+
+def write_table(observed: Path, folder: StudyFolder) -> None:
+    """As tables/summary.csv, .md and .tex, and on the terminal."""
+    try:
+        seen = msgspec.json.decode(observed.read_bytes(), type=Observed)
+    except (OSError, msgspec.DecodeError) as error:
+        raise UserError(f"{observed} cannot be used: {error}. Delete it and run again.") from error
+    software = ", ".join(f"{name} {version}" for name, version in sorted(seen.software.items()))
+    words = {True: "yes", False: "no", None: ""}
+    columns = [
+        Column("Generator", [Field(case.generator) for case in seen.cases]),
+        Column("Replicas' draws", [Field(case.replicas) for case in seen.cases]),
+        Column("Reproduced", [Field(words[case.reproduced]) for case in seen.cases]),
+        Column("Detail", [Field(case.detail) for case in seen.cases], essential=False),
+    ]
+    notes = ["Reproduced: a second process drew the same numbers.", f"Observed with {software}."]
+    table = Table(folder.root.resolve().name, columns, notes)
+    cases = pd.DataFrame(seen.cases, columns=[field.name for field in fields(Case)], dtype=object)
+    write_frame(cases.assign(software=software), folder.tables / "summary.csv")
+    write_atomically(folder.tables / "summary.md", markdown(table))
+    write_atomically(folder.tables / "summary.tex", latex(table.narrow()))
+    print_table(table.narrow())

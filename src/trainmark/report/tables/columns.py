@@ -1,0 +1,113 @@
+"""The columns of summary.csv and runs.csv. docs/results.md explains each."""
+
+from trainmark.analysis.evidence import EVIDENCE, observed
+from trainmark.analysis.load import CellRuns
+from trainmark.analysis.run import Run
+from trainmark.analysis.summary import Row, Summary
+from trainmark.spec.cell import AXES
+from trainmark.stats.intervals import Estimate
+
+Value = str | int | float | bool | None
+Columns = dict[str, Value]
+
+
+def axis_columns(of: CellRuns) -> Columns:
+    return {axis: getattr(of.cell, axis) for axis in AXES}
+
+
+def summary_columns(row: Row, summary: Summary) -> Columns:
+    of, price = row.of, row.price_per_s
+    return {
+        **axis_columns(of),
+        "hardware": of.hardware,
+        "status": of.status,
+        "reason": of.reason,
+        "warnings": " ".join(map(str, row.cautions)),
+        "runs": len(of.counted),
+        "parameters": row.parameters,
+        **_with_bounds("step_ms", row.step_ms),
+        **_with_bounds("samples_per_s", row.samples_per_s),
+        **_with_bounds("speedup", row.speedup.ratio if row.speedup else None),
+        "speedup_over": row.speedup.over.name if row.speedup else None,
+        "speedup_verdict": row.verdict,
+        "speedup_notes": "; ".join(row.speedup_notes),
+        **_with_bounds("scaling_efficiency", row.scaling.ratio if row.scaling else None),
+        "compile_s": _value(row.compile_s),
+        **_with_bounds("epoch_s", row.epoch_s),
+        "train_s": _value(row.train_s),
+        "train_loss": _value(row.train_loss),
+        "loss": _value(row.loss),
+        "accuracy": _value(row.accuracy),
+        **_with_bounds("time_to_target_s", row.time_to_target_s),
+        "reached_target": row.reached_target,
+        "peak_memory_mb": row.peak_memory_mb,
+        "host_memory_mb": row.host_memory_mb,
+        "device_memory_mb": row.device_memory_mb,
+        "forward_flops": row.forward_flops,
+        "flops_per_s": row.flops_per_s,
+        "ceiling_share": row.ceiling_share,
+        "energy_j": row.energy_j,
+        "joules_per_sample": row.joules_per_sample,
+        "cost_per_run": row.cost_of(row.train_s),
+        "cost_to_target": row.cost_of(row.time_to_target_s),
+        "cost_per_million_samples": (
+            price * 1e6 / row.samples_per_s.value if price and row.samples_per_s else None
+        ),
+        "audit": row.audit.verdict if of.runs else None,
+        "audit_detail": row.audit.detail if of.runs else None,
+        **{column: observed(of.counted, column) for column in EVIDENCE},
+        "cell": of.name,
+        "label": summary.labels.cell(of),
+        "key": of.key,
+        "study": summary.manifest.name,
+    }
+
+
+def run_columns(run: Run, of: CellRuns, study: str) -> Columns:
+    record = run.record
+    disturbance = vars(record.disturbance)
+    return {
+        **axis_columns(of),
+        "hardware": record.machine.hardware,
+        "repeat": record.spec.repeat,
+        "status": record.status,
+        "reason": record.reason,
+        "warnings": " ".join(record.warnings),
+        "step_ms": run.step_ms,
+        "samples_per_s": run.samples_per_s,
+        "windows": len(record.timing.window_s) or None,
+        "compile_s": record.timing.compile_s,
+        "epoch_s": run.epoch_s,
+        "train_s": run.train_s,
+        "train_loss": run.train_loss,
+        "loss": run.loss,
+        "accuracy": run.accuracy,
+        "time_to_target_s": run.time_to_target_s,
+        "peak_memory_mb": run.peak_memory_mb,
+        "energy_j": record.cost.energy_j,
+        **disturbance,
+        "throttling": " ".join(disturbance["throttling"] or []),
+        "input_wait_share": record.evidence.input_wait_share if record.evidence else None,
+        "resumed": bool(record.timing.resumed_at_steps),
+        **{column: observed([run], column) for column in EVIDENCE},
+        "runtime": record.launch.runtime,
+        "image_digest": record.launch.image_digest,
+        "host": record.machine.host,
+        "invocation": record.launch.invocation,
+        "started_at": record.started_at,
+        "ended_at": record.ended_at,
+        "imported_from": record.origin.file if record.origin else None,
+        "log": record.launch.log,
+        "record": record.id,
+        "key": of.key,
+        "study": study,
+    }
+
+
+def _value(estimate: Estimate | None) -> float | None:
+    return estimate.value if estimate else None
+
+
+def _with_bounds(name: str, estimate: Estimate | None) -> Columns:
+    low, high = (estimate.low, estimate.high) if estimate else (None, None)
+    return {name: _value(estimate), f"{name}_low": low, f"{name}_high": high}

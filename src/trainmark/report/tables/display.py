@@ -1,0 +1,149 @@
+"""The summary as people read it: one table of text, which each format then only has to escape."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from trainmark.analysis.evidence import observed
+from trainmark.analysis.labels import status_words
+from trainmark.analysis.summary import Row, Summary
+from trainmark.stats.intervals import Estimate
+from trainmark.stats.rounding import rounded, rounded_estimate, with_interval
+
+REHEARSAL = "This is a rehearsal: a shrunken run on the CPU, whose timings describe no accelerator."
+INTERVALS = "Brackets hold 95% intervals over runs."
+_MARKS = {
+    "~": "No clear difference from the baseline.",
+    "!": "This cell or its baseline disagrees in the equivalence audit.",
+    "*": "Compared across invocations, nodes or software, so drift does not cancel.",
+}
+
+
+@dataclass(frozen=True)
+class Field:
+    text: str = ""
+    order: float | None = None  # what a number sorts by
+    marks: str = ""
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    fields: list[Field]
+    numeric: bool = False
+    essential: bool = True  # False: left out where the page is narrow
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[Column]
+    notes: list[str]
+
+    @property
+    def lines(self) -> list[tuple[Field, ...]]:
+        return list(zip(*(column.fields for column in self.columns), strict=True))
+
+    def narrow(self) -> "Table":
+        return replace(self, columns=[column for column in self.columns if column.essential])
+
+
+def summary_table(summary: Summary) -> Table:
+    rows, cells, labels = summary.rows, summary.results.cells, summary.labels
+    columns = []
+    for axis in labels.axes:
+        numeric, telling = axis == "batch", axis in (labels.varying or labels.axes)
+        fields = [Field(labels.value(of, axis), of.cell.batch if numeric else None) for of in cells]
+        columns.append(Column(labels.axis(axis), fields, numeric, essential=telling))
+    all_ok = all(row.of.status == "ok" for row in rows)
+    statuses = [Field(status_words(row.of.status)) for row in rows]
+    columns.append(Column("Status", statuses, essential=not all_ok))
+    kernels = [observed(row.of.counted, "ran_rnn_kernel") for row in rows]
+    if set(kernels) - {"", "none", "unknown"}:
+        columns.append(Column("Kernel that ran", [Field(kernel) for kernel in kernels]))
+    timed = any(row.step_ms for row in rows)
+    for heading, read, essential in _NUMBERS:
+        fields = [read(row) for row in rows]
+        if any(field.text for field in fields):
+            stands_in = heading == "Epoch (s)" and not timed
+            columns.append(Column(heading, fields, numeric=True, essential=essential or stands_in))
+    return Table(summary.manifest.name, columns, _notes(summary, columns))
+
+
+def paper_table(summary: Summary) -> Table:
+    """Narrow enough for a page: a status other than ok is said where the first number goes."""
+    table = summary_table(summary)
+    status = table.columns[len(summary.labels.axes)]
+    columns = [column for column in table.narrow().columns if column is not status]
+    numbers = (c for c in table.columns[len(summary.labels.axes) :] if c.numeric and c.essential)
+    if (first := next(numbers, None)) is None:
+        return table.narrow()
+    fields = [
+        number
+        if said.text == "ok"
+        else Field(f"{number.text} ({said.text})" if number.text else said.text)
+        for number, said in zip(first.fields, status.fields, strict=True)
+    ]
+    return replace(table, columns=[replace(c, fields=fields) if c is first else c for c in columns])
+
+
+def _notes(summary: Summary, columns: list[Column]) -> list[str]:
+    numbers = [field for column in columns if column.numeric for field in column.fields]
+    marks = {mark for field in numbers for mark in field.marks}
+    notes = [REHEARSAL] if summary.manifest.rehearsal else []
+    notes += [INTERVALS] if any("[" in field.text for field in numbers) else []
+    return notes + [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in marks]
+
+
+def _interval(estimate: Estimate | None) -> Field:
+    return Field(with_interval(estimate), estimate.value) if estimate else Field()
+
+
+def _point(estimate: Estimate | None) -> Field:
+    return Field(rounded_estimate(estimate)[0], estimate.value) if estimate else Field()
+
+
+def _plain(value: float | None, factor: float = 1) -> Field:
+    return Field() if value is None else Field(rounded(value * factor), value)
+
+
+def _speedup(row: Row) -> Field:
+    if row.speedup is None:
+        return Field()
+    if row.verdict == "baseline":
+        return Field("baseline", 1)
+    marks = (
+        "~" * (row.verdict == "no clear difference")
+        + "!" * row.unequal
+        + "*" * any(note.startswith("across") for note in row.speedup.notes)
+    )
+    return Field(with_interval(row.speedup.ratio), row.speedup.ratio.value, marks)
+
+
+def _accuracy(row: Row) -> Field:
+    return Field(f"{row.accuracy.value:.3f}", row.accuracy.value) if row.accuracy else Field()
+
+
+def _to_target(row: Row) -> Field:
+    if row.reached is None or row.time_to_target_s is None:
+        return Field(row.reached_target or "")
+    field = _point(row.time_to_target_s)
+    return Field("{} ({}/{})".format(field.text, *row.reached), field.order)
+
+
+_NUMBERS: list[tuple[str, Callable[[Row], Field], bool]] = [
+    ("Runs", lambda row: Field(str(n), n) if (n := len(row.of.counted)) else Field(), False),
+    ("Step (ms)", lambda row: _interval(row.step_ms), True),
+    ("Samples/s", lambda row: _point(row.samples_per_s), True),
+    ("Epoch (s)", lambda row: _point(row.epoch_s), False),
+    ("Speed-up", _speedup, True),
+    ("Scaling", lambda row: _interval(row.scaling.ratio if row.scaling else None), False),
+    ("Compile (s)", lambda row: _point(row.compile_s), False),
+    ("Train loss", lambda row: _plain(row.train_loss.value if row.train_loss else None), False),
+    ("Accuracy", _accuracy, True),
+    ("To target (s)", _to_target, True),
+    ("Memory (MB)", lambda row: _plain(row.peak_memory_mb), False),
+    ("GFLOP/s", lambda row: _plain(row.flops_per_s, 1e-9), False),
+    ("Of ceiling (%)", lambda row: _plain(row.ceiling_share, 100), False),
+    ("Energy (J)", lambda row: _plain(row.energy_j), False),
+    ("Cost a run", lambda row: _plain(row.cost_of(row.train_s)), False),
+]

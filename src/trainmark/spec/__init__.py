@@ -1,0 +1,1 @@
+"""The plain values that all packages share. Standard library only."""

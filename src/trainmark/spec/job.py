@@ -1,0 +1,34 @@
+"""What a worker process is handed: a spec, where its files are, and choices outside the hash."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from trainmark.spec.run import RunSpec
+
+# The worker's exit status once SIGTERM has made it save a checkpoint and stop. It exits with 0
+# whenever it has written a draft record, whatever that record's status.
+INTERRUPTED = 75
+
+
+@dataclass(frozen=True)
+class Job:
+    """Paths are as the worker sees them."""
+
+    spec: RunSpec
+    data_dir: str  # holds x_train.npy, y_train.npy, x_test.npy and y_test.npy
+    run_dir: str  # a paths.RunFolder, shared by all nodes of a run
+    source: str | None = None  # the user's Python or .keras file, or the top of their module
+    trace: bool = False
+    measure_ceiling: bool = False
+    checkpoint_s: float = 300.0
+    device_data_mb: float | None = None  # in place of the spec's, in a job written by hand
+    tpu_address: str | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def read(cls, path: Path) -> "Job":
+        raw = json.loads(path.read_text())
+        return cls(**raw | {"spec": RunSpec.from_dict(raw["spec"])})

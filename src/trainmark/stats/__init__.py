@@ -1,0 +1,1 @@
+"""Intervals, tests and rounding, on plain numbers."""

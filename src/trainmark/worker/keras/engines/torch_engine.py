@@ -1,0 +1,125 @@
+"""PyTorch: an eager step, with its forward and backward pass compiled under `jit`."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainmark.spec.job import Job
+from trainmark.worker.keras.engines.base import Engine, Steps
+from trainmark.worker.keras.engines.batch_norm import use_kernel
+from trainmark.worker.keras.task import Task
+from trainmark.worker.observe.kineto import read_kineto
+from trainmark.worker.observe.profile import Profile
+from trainmark.worker.outcomes import cause_in
+
+
+class TorchEngine(Engine):
+    def __init__(self, job: Job, threads: int) -> None:
+        super().__init__(job, threads)
+        torch.set_num_threads(threads)
+        self._device = torch.device("cuda" if self.shape.kind == "gpu" else "cpu")
+        if self.shape.kind == "gpu":
+            self.require_gpus(torch.cuda.is_available() and torch.cuda.device_count(), _why_no_gpu)
+            self.accelerator = torch.cuda.get_device_name()
+            self.require_capability(torch.cuda.get_device_capability()[0])
+            torch.backends.cudnn.benchmark = True  # TensorFlow and XLA tune their kernels too
+            tf32 = self.cell.precision == "tf32"  # the default for convolutions
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+
+    def put(self, x: np.ndarray, y: np.ndarray) -> Any:
+        return tuple(torch.tensor(array, device=self._device) for array in (x, y))
+
+    def adopt(self, x: np.ndarray, y: np.ndarray) -> Any:
+        return tuple(torch.from_numpy(array).to(self._device) for array in (x, y))
+
+    def training_steps(self, task: Task) -> Steps:
+        variables = task.model.trainable_variables
+        weights = [variable.value for variable in variables]
+        objective = torch.compile(task.objective) if self.cell.jit else task.objective
+        if not self.cell.jit:
+            use_kernel(task.model, _batch_norm)
+
+        def steps(data: Any, order: np.ndarray) -> Any:
+            scores, self.replica_batches = [], [order.shape[1]]
+            for indices in torch.as_tensor(order, device=self._device):
+                loss, step_scores = objective(*(array.index_select(0, indices) for array in data))
+                gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+                with torch.no_grad():
+                    task.optimizer.apply(list(gradients), variables)
+                scores.append(step_scores.detach())
+            return torch.stack(scores)
+
+        return steps
+
+    def test_steps(self, task: Task) -> Steps:
+        @torch.no_grad()
+        def steps(data: Any, order: np.ndarray) -> Any:
+            rows = torch.as_tensor(order, device=self._device)
+            return torch.stack([task.test_totals(data[0][i], data[1][i], i >= 0) for i in rows])
+
+        return steps  # type: ignore[no-any-return]
+
+    def fetch(self, pending: list[Any]) -> np.ndarray:
+        # The copy waits on the stream that the updates are in.
+        return np.asarray(torch.cat(pending).cpu().numpy())
+
+    def snapshot(self, task: Task) -> list[np.ndarray]:
+        """A plain Module keeps state that Keras does not see: buffers, and PyTorch's generator."""
+        unseen = [*task.model.buffers(), self._generator().get_rng_state()]
+        return [*super().snapshot(task), *(np.array(tensor.cpu().numpy()) for tensor in unseen)]
+
+    def restore(self, task: Task, state: list[np.ndarray]) -> None:
+        seen = len(task.variables)
+        super().restore(task, state[:seen])
+        for buffer, value in zip(task.model.buffers(), state[seen:-1], strict=True):
+            buffer.copy_(torch.tensor(value))
+        self._generator().set_rng_state(torch.tensor(state[-1]))
+
+    def _generator(self) -> Any:
+        return torch.cuda if self.accelerator else torch
+
+    def profile(self, work: Callable[[], object]) -> Profile:
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            work()
+        with tempfile.TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(f"{folder}/trace.json")
+            trace = read_kineto(Path(folder, "trace.json"))
+        # PyTorch never moves an op to the CPU, so a trace without kernels says nothing of where.
+        return (
+            replace(trace, devices=[]) if self.accelerator and not trace.on_accelerator else trace
+        )
+
+    def matmul(self, size: int, dtype: str) -> Callable[[], object]:
+        matrix = torch.rand(size, size, dtype=getattr(torch, dtype), device=self._device)
+        return lambda: (matrix @ matrix)[0, 0].item()
+
+    def memory_bytes(self) -> float:
+        return float(torch.cuda.mem_get_info()[1]) if self.accelerator else super().memory_bytes()
+
+    def reset_peak_memory(self) -> None:
+        if self.accelerator:
+            torch.cuda.reset_peak_memory_stats()
+
+    def peak_memory_mb(self) -> float | None:
+        return torch.cuda.max_memory_allocated() / 2**20 if self.accelerator else None
+
+
+def _why_no_gpu() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return cause_in(str(error))
+    return ""
+
+
+def _batch_norm(layer: Any, images: Any) -> tuple[Any, Any, Any]:
+    """With a momentum of 1, the running statistics come back as those of the batch."""
+    mean, variance = torch.zeros_like(layer.gamma.value), torch.ones_like(layer.gamma.value)
+    parameters = layer.gamma.value, layer.beta.value, True, 1.0, layer.epsilon
+    outputs = torch.nn.functional.batch_norm(images.movedim(3, 1), mean, variance, *parameters)
+    return outputs.movedim(1, 3), mean, variance

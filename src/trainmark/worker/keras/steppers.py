@@ -1,0 +1,140 @@
+"""The two ways to take steps, the `loop` axis: the engine's own, or Keras's `fit`.
+
+Both report each window to the same callback, read from the same clock.
+"""
+
+from contextlib import closing
+from time import perf_counter
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+from keras import ops
+
+from trainmark.spec.cell import Cell
+from trainmark.worker.keras.engines.base import Engine
+from trainmark.worker.keras.feed import Feed
+from trainmark.worker.keras.task import Task
+from trainmark.worker.workload import Clock, OnWindow
+
+
+class Stepper(Protocol):
+    def run(
+        self,
+        feed: Feed,
+        windows: list[np.ndarray],
+        on_window: OnWindow,
+        clock: Clock = perf_counter,
+    ) -> None:
+        """Take a step for each row of sample indices in each window."""
+
+
+def make_stepper(cell: Cell, engine: Engine, task: Task) -> Stepper:
+    return TunedStepper(engine, task) if cell.loop == "tuned" else FitStepper(cell, engine, task)
+
+
+def run_once(stepper: Stepper, feed: Feed, order: np.ndarray) -> tuple[np.ndarray, float]:
+    seen: list[tuple[np.ndarray, float]] = []
+
+    def keep(scores: np.ndarray, seconds: float) -> bool:
+        seen.append((scores, seconds))
+        return True
+
+    stepper.run(feed, [order], keep)
+    return seen[0]
+
+
+class TunedStepper:
+    def __init__(self, engine: Engine, task: Task) -> None:
+        self._engine = engine
+        self._steps = engine.training_steps(task)
+
+    def run(
+        self,
+        feed: Feed,
+        windows: list[np.ndarray],
+        on_window: OnWindow,
+        clock: Clock = perf_counter,
+    ) -> None:
+        with closing(feed.pieces(windows)) as pieces:
+            for window in windows:
+                started = clock()
+                pending, steps = [], 0
+                while steps < len(window):
+                    piece = next(pieces)
+                    pending.append(self._steps(piece.data, piece.indices))
+                    steps += len(piece.indices)
+                scores = self._engine.fetch(pending)
+                if not on_window(scores, clock() - started):
+                    return
+
+
+class FitStepper:
+    def __init__(self, cell: Cell, engine: Engine, task: Task) -> None:
+        self._engine, self._task, self._jit = engine, task, cell.jit
+        self._compiled = False
+
+    def _compile(self, target_type: str) -> None:
+        task = self._task
+
+        # Keras hands over the targets as floats, and the outputs in the compute type.
+        def loss(y: Any, outputs: Any) -> Any:
+            return task.loss(ops.cast(y, target_type), ops.cast(outputs, "float32"))
+
+        def score(y: Any, outputs: Any) -> Any:
+            assert task.metric
+            return task.metric(ops.cast(y, target_type), ops.cast(outputs, "float32"))
+
+        with self._engine.scope():
+            task.model.compile(
+                task.optimizer,
+                loss,
+                metrics=[score] if task.metric else None,
+                jit_compile=self._jit,
+                auto_scale_loss=False,
+            )
+        self._compiled = True
+
+    def run(
+        self,
+        feed: Feed,
+        windows: list[np.ndarray],
+        on_window: OnWindow,
+        clock: Clock = perf_counter,
+    ) -> None:
+        if not self._compiled:
+            self._compile(feed.split.y.dtype.name)
+        batches = self._engine.batches_for_fit(feed, np.concatenate(windows))
+        timer = _Timer([len(window) for window in windows], on_window, clock)
+        self._task.model.fit(batches, epochs=1, shuffle=False, verbose=0, callbacks=[timer])
+
+
+class _Timer(keras.callbacks.Callback):
+    """Keras turns each step's logs into floats before a callback sees them, which is a sync."""
+
+    def __init__(self, lengths: list[int], on_window: OnWindow, clock: Clock) -> None:
+        super().__init__()
+        self._lengths = iter(lengths)
+        self._on_window, self._clock = on_window, clock
+        self._totals = np.zeros(2)
+        self._begin_window()
+
+    def _begin_window(self) -> None:
+        self._length = next(self._lengths, 0)
+        self._running: list[tuple[float, float]] = []
+        self._started = self._clock()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._started = self._clock()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._running.append((logs["loss"] * (batch + 1), logs.get("score", 0.0) * (batch + 1)))
+        if len(self._running) < self._length:
+            return
+        seconds = self._clock() - self._started
+        # The logs are running means; each step's own values are the differences of their totals.
+        totals = np.array([self._totals, *self._running])
+        self._totals = totals[-1]
+        model = self.model  # under JAX, this brings the variables up to date for a checkpoint
+        model.stop_training = not self._on_window(np.diff(totals, axis=0), seconds)
+        self._begin_window()

@@ -1,0 +1,51 @@
+"""Provenance: the hardware, versions and settings around a run."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+from trainmark import __version__
+from trainmark.machine.gpu_sensors import driver_version
+from trainmark.machine.programs import ask
+from trainmark.records.record import Machine
+from trainmark.worker import process
+
+_PACKAGES = ("keras", "numpy", *process.FRAMEWORKS, "jaxlib")
+
+
+def describe_machine(threads: int, accelerator: str | None) -> Machine:
+    cpu = _cpu_model()
+    return Machine(
+        hardware=accelerator or cpu,
+        cpu=cpu,
+        host=os.environ.get("SLURMD_NODENAME") or platform.node(),
+        threads=threads,
+        software=software_versions() | (driver_version() if accelerator else {}),
+        settings={key: os.environ[key] for key in process.RECORDED_SETTINGS if key in os.environ},
+    )
+
+
+def software_versions() -> dict[str, str]:
+    versions = {
+        "trainmark": __version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.release()}",
+    }
+    for name in _PACKAGES:
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            versions[name] = str(version)
+    return versions
+
+
+def _cpu_model() -> str:
+    if platform.system() == "Darwin":
+        return ask(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]).output
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    pairs = (line.partition(":") for line in first.splitlines())
+    info = {key.strip(): value.strip() for key, _, value in pairs}
+    name = info.get("model name") or f"{platform.machine()} part {info.get('CPU part', 'unknown')}"
+    # Hypervisors give several generations one name, with no model number in it.
+    if "model" in info and not any(character.isdigit() for character in name):
+        return f"{name} (family {info.get('cpu family')}, model {info['model']})"
+    return name

@@ -1,0 +1,99 @@
+"""Counters of disturbance and cost. They are read between windows, never on the clock."""
+
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trainmark.machine.cpus import usable_cpus
+from trainmark.machine.gpu_sensors import Gpus
+from trainmark.records.record import Disturbance
+from trainmark.spec.run import Shape
+
+# The kernel counts CPU time in ticks of 10 ms, so shares of less than this are noise.
+_SHORTEST_CPU_READING_S = 0.5
+
+
+class Sensors:
+    """`totals` is plain JSON, so that a checkpoint carries it into the next attempt."""
+
+    def __init__(self, shape: Shape, totals: dict[str, Any]) -> None:
+        self._gpus = Gpus((shape.replicas or 1) if shape.kind == "gpu" else 0)
+        self._one_node = shape.nodes == 1
+        self._totals = totals
+        self._cpu = _cpu_seconds()
+        self._energy: float | None = None
+
+    @contextmanager
+    def metering_energy(self) -> Iterator[None]:
+        self._energy = self._gpus.energy_j()
+        yield
+        self._energy = None
+
+    def read(self, device_mb: float | None = None) -> None:
+        totals, cpu = self._totals, _cpu_seconds()
+        if device_mb:
+            totals["device_mb"] = max(device_mb, totals.get("device_mb", 0.0))
+        for name in cpu:
+            totals[name] = totals.get(name, 0.0) + cpu[name] - self._cpu[name]
+        self._cpu = cpu
+        if self._energy is not None and (energy := self._gpus.energy_j()) is not None:
+            totals["energy_j"] = totals.get("energy_j", 0.0) + energy - self._energy
+            self._energy = energy
+        if (others := self._gpus.other_processes()) is not None:
+            totals["gpu_processes"] = max(others, totals.get("gpu_processes", 0))
+        if (throttling := self._gpus.throttling()) is not None:
+            totals["throttling"] = sorted({*throttling, *totals.get("throttling", [])})
+
+    def device_memory_mb(self) -> float | None:
+        return self._totals.get("device_mb")
+
+    def energy_j(self) -> float | None:
+        """Unknown across nodes, and for a run shorter than the counter's update."""
+        return (self._totals.get("energy_j") or None) if self._one_node else None
+
+    def disturbance(self) -> Disturbance:
+        self.read()
+        totals = self._totals
+        long_enough = totals["wall"] >= _SHORTEST_CPU_READING_S
+
+        def share(name: str) -> float | None:
+            if name not in totals or not long_enough:
+                return None
+            return round(max(0.0, float(totals[name] / totals["all"])), 4)
+
+        return Disturbance(
+            share("steal"), share("others"), totals.get("gpu_processes"), totals.get("throttling")
+        )
+
+
+def _cpu_seconds() -> dict[str, float]:
+    seconds = {"wall": time.monotonic()}
+    try:
+        import psutil
+    except ImportError:
+        return seconds
+    every = psutil.cpu_times(percpu=True)
+    ours = [every[cpu]._asdict() for cpu in usable_cpus() if cpu < len(every)]
+
+    def total(*states: str) -> float:
+        return float(sum(cpu.get(state, 0.0) for cpu in ours for state in states))
+
+    busy = total("user", "nice", "system")
+    seconds["all"] = busy + total("idle", "iowait", "irq", "softirq", "steal")
+    seconds["others"] = busy - time.process_time()
+    if ours and "steal" in ours[0]:
+        seconds["steal"] = total("steal")
+    return seconds
+
+
+def peak_host_memory_mb() -> float:
+    if sys.platform == "linux":  # where getrusage would also count the process that forked us
+        status = Path("/proc/self/status").read_text()
+        if "VmHWM:" in status:
+            return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit

@@ -1,0 +1,82 @@
+import subprocess
+
+import pytest
+from markdown_it import MarkdownIt
+from support.grids import grid_with_gaps, small_grid
+from support.records import make_fingerprint, make_record, make_runs, make_study, make_untimed
+
+from trainmark.report.outputs import write_tables
+
+LABELS = {"cpu": "a_b & 50% <i>", "cpu-x2": "$x | *y* [z](w)", "gpu": "=1+1"}
+
+
+def test_markdown_shows_labels_as_they_were_typed(tmp_path):
+    folder = small_grid(tmp_path, labels=LABELS)
+    write_tables(folder)
+    page = MarkdownIt().enable("table").render((folder.tables / "summary.md").read_text())
+    for label in "a_b &amp; 50% &lt;i&gt;", "$x | *y* [z](w)", "=1+1":
+        assert f">{label}</td>" in page
+    assert page.count("<tr>") == 7
+
+
+def test_doubtful_speedups_are_marked_and_the_marks_explained(tmp_path):
+    odd = make_runs([9, 10, 11], jit=True, fingerprint=make_fingerprint(2))
+    folder = make_study(tmp_path, make_runs([10] * 3) + odd, baseline={"jit": False})
+    write_tables(folder)
+    text = (folder.tables / "summary.md").read_text()
+    assert r"1.00 [0.78, 1.29]\~!" in text
+    assert r"\~ No clear difference" in text
+    assert "! This cell or its baseline disagrees" in text
+
+
+def test_numbers_are_rounded_as_in_the_table_and_absent_if_not_measured(tmp_path):
+    folder = make_study(tmp_path / "s", make_runs([10, 11, 10.5]))
+    write_tables(folder)
+    text = (folder.tables / "numbers.tex").read_text()
+    assert "10.5 {[}9.3, 11.9{]}" in (folder.tables / "summary.tex").read_text()
+    for quoted in "step_ms}{10.5}", "step_ms_low}{9.3}", "parameters}{101,770}":
+        assert f"{{s/mlp-cpu-b32/{quoted}" in text
+    assert "speedup" not in text
+
+
+def test_the_latex_table_says_a_status_where_the_number_goes(tmp_path):
+    records = [make_record(), make_record(batch=64, status="invalid"), make_untimed("oom", batch=8)]
+    folder = make_study(tmp_path, records)
+    write_tables(folder)
+    lines = (folder.tables / "summary.tex").read_text().splitlines()
+    assert [line.split(" & ")[:2] for line in lines if " & " in line] == [
+        ["Batch size", "Step (ms)"],
+        ["32", "10.0"],
+        ["64", "10.0 (invalid)"],
+        ["8", "out of memory"],
+    ]
+
+
+def typeset(folder, body):
+    (folder.tables / "paper.tex").write_text(
+        r"\documentclass{article}\usepackage[paperwidth=40cm]{geometry}\usepackage{booktabs}"
+        rf"\input{{numbers}}\input{{numbers}}\begin{{document}}{body}\end{{document}}"
+    )
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
+    return subprocess.run(command, cwd=folder.tables, capture_output=True, errors="replace")
+
+
+@pytest.mark.slow
+def test_the_table_and_the_numbers_compile_with_any_label(tmp_path):
+    labels = {"gpu": "a_b & 50% <i>", "multigpu": "$x =1+1", "tpu": r"\input{x} #1 ~^"}
+    labels |= {"cnn10": '[1] "é" ł ß 2\u00d7 日本 \u03b1 ð `', "wrn-28-10": "*--"}
+    folder = grid_with_gaps(tmp_path / "my study", labels=labels, rehearsal=True)
+    write_tables(folder)
+    quote = r"\trainmark{my-study-rehearsal}{cnn10-gpu-b128}"
+    done = typeset(
+        folder, rf"Has {quote}{{parameters}} in ${quote}{{step_ms}}$.\par\input{{summary}}"
+    )
+    assert done.returncode == 0, done.stdout
+    command = ["pdftotext", "-layout", "paper.pdf", "-"]
+    text = subprocess.run(command, cwd=folder.tables, capture_output=True, text=True).stdout
+    for shown in "Has 101,770 in", "b & 50% <i>", "x =1+1", "input{x} #1", "U+65E5", "rehearsal":
+        assert shown in text
+
+    unmeasured = typeset(folder, quote + "{energy_j}")
+    assert unmeasured.returncode != 0
+    assert "No value for" in unmeasured.stdout

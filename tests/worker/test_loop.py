@@ -1,0 +1,121 @@
+"""The measuring loop, with a workload that has no framework and a clock that only it moves."""
+
+import signal
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from trainmark.records.read import readable_draft
+from trainmark.records.record import CUT_OFF, Evidence, Record
+from trainmark.spec.cell import Cell
+from trainmark.spec.job import Job
+from trainmark.spec.paths import RunFolder
+from trainmark.spec.run import DataSpec, RunSpec, Shape, Training
+from trainmark.spec.world import World
+from trainmark.worker.measure import measure_run
+from trainmark.worker.workload import Workload
+
+COMPILE_S, STEP_S, EVALUATION_S = 7.0, 0.125, 100.0
+
+
+class Killed(BaseException):
+    pass
+
+
+class Countdown(Workload):
+    """Its loss is 1 / the steps that it has taken."""
+
+    def __init__(self, dies_at=None):
+        self.now, self.steps, self.compiled, self.dies_at = 0.0, 0, False, dies_at
+
+    def load(self): ...
+
+    def set_learning_rate(self, rate): ...
+
+    def train(self, windows, on_window, clock):
+        for window in windows:
+            if self.steps == self.dies_at:
+                raise Killed
+            started, numbers = clock(), self.steps + 1 + np.arange(len(window))
+            self.now += len(window) * STEP_S + (0 if self.compiled else COMPILE_S)
+            self.steps, self.compiled = numbers[-1], True
+            if not on_window(np.c_[1 / numbers, 0 * numbers], clock() - started):
+                return
+
+    def evaluate(self, windows):
+        self.now += EVALUATION_S
+        return (np.array([0.5 * (row >= 0).sum(), 0]) for window in windows for row in window)
+
+    def snapshot(self):
+        return [np.array(self.steps)]
+
+    def restore(self, state):
+        self.steps = int(state[0])
+
+
+@pytest.fixture
+def job(tmp_path):
+    data = DataSpec("none", "0", (1,), 0, train_samples=80, test_samples=15)
+    spec = RunSpec(Cell("own", "cpu", 10), Shape("cpu"), data, Training(epochs=3))
+    before = signal.getsignal(signal.SIGTERM)
+    yield Job(spec, data_dir="", run_dir=str(tmp_path))
+    signal.signal(signal.SIGTERM, before)
+
+
+def measured(job, workload, world=World()):  # noqa: B008
+    record = Record(status="ok", spec=job.spec)
+    return measure_run(job, workload, record, world, clock=lambda: workload.now)
+
+
+def test_only_the_steps_are_timed_and_warming_up_leaves_no_trace_in_the_weights(job):
+    record = measured(job, Countdown())
+    assert (record.status, record.timing.compile_s) == ("ok", COMPILE_S)
+    assert (sum(record.timing.window_steps), sum(record.timing.window_s)) == (24, 24 * STEP_S)
+    assert record.history.epoch_s == [8 * STEP_S] * 3
+    assert record.history.loss[0] == pytest.approx(np.mean(1 / np.arange(1, 9)))
+    assert record.history.val_loss == [0.5] * 3
+
+
+def test_a_run_in_seconds_ends_with_the_window_that_reaches_them(job):
+    job = replace(job, spec=replace(job.spec, training=Training(seconds=1.4)))
+    assert sum(measured(job, Countdown()).timing.window_s) == 1.5
+
+
+def test_a_run_killed_before_its_first_checkpoint_leaves_what_it_had_timed(job, tmp_path):
+    with pytest.raises(Killed):
+        measured(replace(job, checkpoint_s=1e9), Countdown(dies_at=20))
+    draft = readable_draft(RunFolder(tmp_path))
+    assert RunFolder(tmp_path).checkpoints() == []
+    assert (draft.status, draft.reason) == ("failed", CUT_OFF)
+    assert draft.history.epoch_s == [8 * STEP_S] * 2
+
+
+def test_a_run_killed_after_a_checkpoint_goes_on_from_it(job):
+    job = replace(job, checkpoint_s=0.1)
+    with pytest.raises(Killed):
+        measured(job, Countdown(dies_at=20))
+    resumed = measured(job, Countdown())
+    assert (resumed.timing.resumed_at_steps, sum(resumed.timing.window_steps)) == ([20], 24)
+    assert resumed.history.loss[2] == pytest.approx(np.mean(1 / np.arange(17, 25)))
+
+
+def test_a_contradiction_that_only_another_rank_sees_makes_the_run_invalid(job):
+    gathered = []
+
+    class Rank(Countdown):
+        def largest_on_any_rank(self, values):
+            if len(values) > 100:
+                gathered.append(values)
+                return np.max(gathered, axis=0).tolist()
+            return values
+
+    class Astray(Rank):
+        def evidence(self, observed):
+            return Evidence(replicas_agree=False)
+
+    peers = ["a:1", "b:1"]
+    assert measured(job, Rank(), World(0, peers=peers)).status == "ok"
+    measured(job, Astray(), World(1, peers=peers))
+    chief = measured(job, Rank(), World(0, peers=peers))
+    assert (chief.status, chief.reason[:7]) == ("invalid", "Rank 1:")

@@ -1,9 +1,0 @@
-import time
-from pathlib import Path
-
-
-def newest_records(wildcards):
-    """Without them, Snakemake takes a table that it did not write itself for up to date."""
-    changed = {path: path.stat().st_mtime for path in Path(wildcards.folder).glob("runs/*/")}
-    # Snakemake refuses an input from the future, as a machine with a fast clock leaves them.
-    return sorted((path for path in changed if changed[path] <= time.time()), key=changed.get)[-1:]
