@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import false_alarms, memory, overhead, scale, slowdown, step_time
+from benchmarks import audit_rates, false_alarms, memory, overhead, scale, slowdown, step_time
 from benchmarks.harness import Bench
 
 BENCHMARKS = {
@@ -13,13 +13,16 @@ BENCHMARKS = {
     "memory": memory.run,
     "scale": scale.run,
     "false-alarms": false_alarms.run,
+    "audit-rates": audit_rates.run,
     "slowdown": slowdown.run,
 }
 
 parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; by default all")
 parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--networks", nargs="+", default=[], help="for step-time; by default all")
+parser.add_argument(
+    "--networks", nargs="+", default=[], help="for step-time and audit-rates; by default all"
+)
 parser.add_argument(
     "--container", type=Path, help="a config that names a runtime, for overhead to time as well"
 )

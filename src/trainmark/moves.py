@@ -85,6 +85,7 @@ NAMES = {
         "machine.slurm": "Allocation allocation ask final_state granted_cpus live_jobs "
         "memory_request_mb outside_allocation partitions seconds"
     },
+    "data.images": {"data.image_splits": "Labelled"},
     "records.released": {"plan.planner": "why_again"},
     "worker.keras.steppers": {"worker.loop": "in_windows"},
     "worker.loop": {"worker.keras.released": "Loop"},

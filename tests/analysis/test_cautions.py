@@ -26,6 +26,8 @@ def windows(*seconds):
         ({"disturbance": Disturbance(throttling=["power cap"])}, "throttled (power cap)"),
         ({"timing": windows(0.15, 0.15, 0.1, 0.1, 0.1, 0.1)}, "had not settled in 1 of 3 runs"),
         ({"timing": windows(0.1, 0.1, 0.1, 0.1, 0.15, 0.15)}, "moved by up to 50%"),
+        ({"timing": windows(0.1, 0.1, 1.1, 0.1, 0.1)}, "took up to 3.00 times the median"),
+        ({"timing": Timing(None, None, None, [10], [0.1], [], [5])}, "stopped and continued"),
         ({"timing": windows(1e-300)}, "step time is impossible"),
         ({"evidence": Evidence(input_wait_share=0.3)}, "30% of its time waiting for input"),
         ({"timing": Timing(None, None, None, [10], [0.1], [500])}, "resumed from a checkpoint"),

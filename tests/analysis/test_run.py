@@ -12,9 +12,10 @@ def with_history(**columns):
     return replace(record, history=replace(record.history, **columns))
 
 
-def test_the_step_time_is_the_median_window():
+def test_the_step_time_is_all_timed_seconds_over_all_timed_steps():
     run = measure(make_record(timing=Timing(window_steps=[10, 20, 10], window_s=[0.1, 0.4, 9.0])))
-    assert (run.step_ms, run.samples_per_s) == pytest.approx((20, 1600))
+    assert (run.step_ms, run.samples_per_s) == pytest.approx((9500 / 40, 32 * 40 / 9.5))
+    assert run.step_ms_median == pytest.approx(20)
 
 
 def test_only_whole_epochs_have_an_epoch_time():

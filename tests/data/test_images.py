@@ -71,7 +71,8 @@ def test_images_are_read_as_a_viewer_shows_them(tmp_path):
         (folder / name).mkdir()
         image.save(folder / name / "0.png")
     _, arrays = read(folder, test_fraction=0)
-    assert arrays["x_train"][np.argsort(arrays["y_train"]), 0, 0, 0].tolist() == [7, 128, 255]
+    shades = arrays["x_train"][np.argsort(arrays["y_train"]), 0, 0, 0]
+    assert shades.tolist() == pytest.approx([7 / 255, 0x8000 / 0xFFFF, 1])
 
 
 def test_a_broken_or_misplaced_image_is_named(tmp_path):

@@ -21,6 +21,19 @@ from trainmark.spec.run import NetworkSpec, Optimizer, RunSpec, Shape, Training
 from trainmark.study.config import Dataset, Synthetic
 
 SGD = Optimizer("sgd", 0.05, 0.9)
+IN_ONE_PROCESS = """
+import pathlib, sys
+from trainmark.spec.job import Job
+from trainmark.spec.world import World
+from trainmark.worker import drafts, main, process
+jobs = [Job.read(pathlib.Path(folder, "job.json")) for folder in sys.argv[2:]]
+process.start_framework(jobs[0].spec.cell, jobs[0].spec.shape, process.thread_count(None))
+process.start_framework = lambda *_: None
+exec(sys.argv[1], {})
+for job in jobs:
+    drafts.write_draft(job, World(), main.run(job))
+process.leave(0)
+"""
 
 
 def synthetic(shape, **settings):
@@ -81,6 +94,15 @@ class Workers:
     def finish(self, job, plant="", env=None):
         assert self.start(job, plant, env).wait(900) == 0, self.log(job)
         return read_record(RunFolder(Path(job.run_dir)).draft)
+
+    def finish_all(self, jobs, plant=""):
+        """One after the other in one process, which spares each the import of its framework."""
+        for job in jobs.values():
+            Path(job.run_dir).mkdir(parents=True)
+            Path(job.run_dir, "job.json").write_text(job.to_json())
+        command = [sys.executable, "-c", IN_ONE_PROCESS, plant, *(j.run_dir for j in jobs.values())]
+        subprocess.run(command, check=True)
+        return {name: read_record(RunFolder(Path(jobs[name].run_dir)).draft) for name in jobs}
 
     def run(self, network="mlp", plant="", **settings):
         return self.finish(self.job(network, **settings), plant)

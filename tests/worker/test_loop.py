@@ -6,13 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from trainmark.analysis.run import measure
 from trainmark.records.read import readable_draft
 from trainmark.records.record import CUT_OFF, Evidence, Record
 from trainmark.spec.cell import Cell
 from trainmark.spec.job import Job
 from trainmark.spec.paths import RunFolder
-from trainmark.spec.run import DataSpec, RunSpec, Shape, Training
+from trainmark.spec.run import DataSpec, Optimizer, RunSpec, Shape, Training
 from trainmark.spec.world import World
+from trainmark.worker import suspensions
 from trainmark.worker.measure import measure_run
 from trainmark.worker.workload import Workload
 
@@ -119,3 +121,60 @@ def test_a_contradiction_that_only_another_rank_sees_makes_the_run_invalid(job):
     measured(job, Astray(), World(1, peers=peers))
     chief = measured(job, Rank(), World(0, peers=peers))
     assert (chief.status, chief.reason[:7]) == ("invalid", "Rank 1:")
+
+
+class Pausing(Countdown):
+    """It loses 30 s in the window of its 12th step, to `pause`."""
+
+    def __init__(self, pause):
+        super().__init__()
+        self.pause = pause
+
+    def train(self, windows, on_window, clock):
+        def after(scores, seconds):
+            if self.steps != 12:
+                return on_window(scores, seconds)
+            self.pause()
+            return on_window(scores, seconds + 30)
+
+        super().train(windows, after, clock)
+
+
+def test_a_stall_is_part_of_the_step_time_and_not_of_its_median(job):
+    run = measure(measured(job, Pausing(lambda: None)))
+    assert (run.step_ms, run.step_ms_median) == (1000 * (STEP_S + 30 / 24), 1000 * STEP_S)
+    assert run.samples_per_s == 10 * 24 / (24 * STEP_S + 30)
+    assert run.record.timing.suspended_at_steps == []
+
+
+@pytest.mark.parametrize("cause", ["SIGSTOP", "sleep"])
+def test_the_time_of_a_suspension_is_in_no_timing(job, monkeypatch, cause):
+    def pause():
+        if cause == "SIGSTOP":
+            signal.raise_signal(signal.SIGCONT)
+        else:
+            monkeypatch.setattr(
+                suspensions, "_asleep_s", lambda real=suspensions._asleep_s: real() + 30
+            )
+
+    run = measure(measured(job, Pausing(pause)))
+    assert (run.step_ms, run.train_s) == (1000 * STEP_S, 24 * STEP_S)
+    assert run.record.timing.suspended_at_steps == [10]
+    assert sum(run.record.timing.window_steps) == 22
+
+
+@pytest.mark.parametrize("test_samples", [0, 15])
+def test_epochs_of_two_quick_steps_make_windows_long_enough_to_time(job, monkeypatch, test_samples):
+    monkeypatch.setitem(globals(), "STEP_S", 2**-10)
+    data = replace(job.spec.data, train_samples=20, test_samples=test_samples)
+    training = Training(Optimizer(drop_after=(100,)), epochs=500)
+    record = measured(
+        replace(job, spec=replace(job.spec, data=data, training=training)), Countdown()
+    )
+    assert min(record.timing.window_s[:-1]) >= 0.1
+    assert (sum(record.timing.window_steps), record.history.steps) == (1000, [2] * 500)
+    assert record.history.epoch_s == pytest.approx([2 * STEP_S] * 500)
+    assert record.history.loss == pytest.approx(
+        [(1 / n + 1 / (n + 1)) / 2 for n in range(1, 1000, 2)]
+    )
+    assert record.history.learning_rate == pytest.approx([0.01] * 100 + [0.001] * 400)

@@ -74,7 +74,8 @@ def _paragraphs(rows: list[Row], summary: Summary) -> Iterator[str]:
 
 
 def _to_target(rows: list[Row], summary: Summary) -> str:
-    target = f"{summary.manifest.target_accuracy:g} test accuracy"
+    assert summary.manifest.goal
+    target = f"{summary.manifest.goal.metric:g} test {summary.metric_words}"
     times: dict[Row, Estimate] = {row: row.time_to_target_s for row in rows if row.time_to_target_s}
     if not any(row.reached and row.reached[0] for row in rows):
         return f"The target of {target} was not reached."

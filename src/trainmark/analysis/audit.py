@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
-from trainmark.records.record import Fingerprint
+from trainmark.records.record import Drift, Fingerprint, Replay
 
 
 class Tolerance(NamedTuple):
@@ -29,6 +29,12 @@ TOLERANCES = {
     "tpu": Tolerance(loss=5e-2, gradient=0.75, matters=0.25),
 }
 WEIGHTS_TOLERANCE = 1e-4
+# Where a run has measured what rounding does to it, it is allowed so many times that, and at least
+# the floor. benchmarks/audit_rates.py measures how often this errs either way.
+ROUNDING_FACTOR = 3
+ROUNDING_FLOOR = Tolerance(loss=1e-2, gradient=0.08, matters=0.05)
+REPLAY_FACTOR = 10
+REPLAY_FLOOR = Drift(loss=1e-3, metric=0.02, updates=0.02)
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,51 @@ class Gap(NamedTuple):
 
 def audit_cells(cells: list[CellRuns]) -> dict[CellRuns, Audit]:
     """A cell that disagrees in any round disagrees."""
-    found = grouped(pair for group in _comparable(cells) for pair in _audits(group))
+    across = (pair for group in _comparable(cells) for pair in _audits(group))
+    replays = ((row, run.record.replay) for row in cells for run in row.counted)
+    found = grouped([*across, *((row, against_fit(replay)) for row, replay in replays if replay)])
     gravity = ("disagrees", "agrees", "unknown")
     return {
         row: min(found[row], key=lambda a: gravity.index(a.verdict), default=_unaudited(row))
         for row in cells
     }
+
+
+def against_fit(replay: Replay) -> Audit:
+    sizes, rounding = vars(replay.from_fit), vars(replay.by_rounding)
+    for what, floor in vars(REPLAY_FLOOR).items():
+        if not sizes[what] <= (allowed := max(floor, REPLAY_FACTOR * rounding[what])):
+            return Audit(
+                "disagrees",
+                f"Over {replay.steps} steps it differs from Keras's fit in its {what}: relative "
+                f"error {sizes[what]:.2g}, where {allowed:.2g} is allowed.",
+            )
+    if REPLAY_FACTOR * rounding["updates"] >= 1:
+        return Audit("unknown", "Rounding alone takes its training too far to compare with fit.")
+    errors = ", ".join(f"{what} {size:.1g}" for what, size in sizes.items())
+    return Audit(
+        "agrees", f"Relative error against Keras's fit over {replay.steps} steps: {errors}."
+    )
+
+
+def gaps_beyond_rounding(mine: Fingerprint, theirs: Fingerprint) -> list[Gap]:
+    """A deep network's gradient can point anywhere in bfloat16, and still keep its length."""
+
+    def gaps(one: Fingerprint, other: Fingerprint) -> list[Gap]:
+        lengths = [[math.hypot(*each.gradient_norms)] for each in (one, other)]
+        length = Gap("gradients' length", _distance(*lengths), ROUNDING_FLOOR.gradient)
+        return [*fingerprint_gaps(one, other, ROUNDING_FLOOR), length]
+
+    trials = [gaps(replace(own, **vars(n)), own) for own in (mine, theirs) for n in own.nudged]
+    found = gaps(mine, theirs)
+    noise = [
+        math.hypot(*(g.size for g in kind)) / len(kind) ** 0.5
+        for kind in zip(*trials, strict=False)
+    ]
+    return [
+        gap._replace(allowed=max(gap.allowed, ROUNDING_FACTOR * size))
+        for gap, size in zip(found, noise, strict=False)
+    ]
 
 
 def fingerprint_gaps(mine: Fingerprint, theirs: Fingerprint, tolerance: Tolerance) -> list[Gap]:
@@ -105,12 +150,14 @@ def _tolerance(row: CellRuns) -> Tolerance:
 
 def _judge(row: CellRuns, mine: Fingerprint, reference: CellRuns, theirs: Fingerprint) -> Audit:
     gaps = fingerprint_gaps(mine, theirs, max(_tolerance(row), _tolerance(reference)))
+    if mine.nudged and "tpu" not in (row.shape.kind, reference.shape.kind):
+        gaps = gaps_beyond_rounding(mine, theirs)
     # Written so that a gap that is not a number fails.
     if gap := next((gap for gap in gaps if not gap.size <= gap.allowed), None):
         return Audit(
             "disagrees",
             f"It differs from {reference.name} in its {gap.what}: relative error {gap.size:.2g}, "
-            f"where {gap.allowed:g} is allowed.",
+            f"where {gap.allowed:.2g} is allowed.",
         )
     errors = ", ".join(f"{gap.what} {gap.size:.1g}" for gap in gaps[1:3])
     return Audit("agrees", f"Relative error against {reference.name}: {errors}.")

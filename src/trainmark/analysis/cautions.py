@@ -10,6 +10,8 @@ from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import Run, known, window_step_s
 from trainmark.analysis.software import differences, software_of
 from trainmark.records.record import UNFINISHED, Record
+from trainmark.spec.metrics import direction_of
+from trainmark.spec.run import left_out_of
 from trainmark.stats.intervals import MOST_REPEATS, Estimate, repeats_needed
 from trainmark.stats.rounding import rounded
 
@@ -17,6 +19,7 @@ STEAL_SHARE = 0.02
 OTHER_CPU_SHARE = 0.10
 INPUT_WAIT_SHARE = 0.10
 DRIFT = 0.10
+UNEVEN = 0.10
 WIDE_MARGIN = 0.10
 _AGAIN = "measure again with --config remeasure=true."
 
@@ -43,6 +46,14 @@ def disagreement(audit: Audit) -> Iterator[Caution]:
     if audit.verdict == "disagrees":
         advice = "The two do not compute the same thing: find out why before you use a speed-up."
         yield Caution(audit.detail, advice)
+
+
+def accuracy_target_of_an_error(row: CellRuns, target_accuracy: float | None) -> Iterator[Caution]:
+    if target_accuracy is not None and direction_of(row.metric_name) == "below":
+        yield Caution(
+            f"Less {row.metric_name} is better, so the target is {target_accuracy:g} or below.",
+            "To say so, write `target: {metric: VALUE, direction: below}` for target_accuracy.",
+        )
 
 
 def wide_interval(estimates: dict[str, Estimate | None]) -> Iterator[Caution]:
@@ -76,6 +87,8 @@ def _about_the_records(row: CellRuns) -> Iterator[Caution]:
                 "The cell's numbers leave such runs out; runs.csv lists them.",
             )
     yield from map(Caution, dict.fromkeys(text for run in row.runs for text in run.record.warnings))
+    for finding in left_out_of(row.runs[-1].record.spec.data) if row.runs else ():
+        yield Caution(finding, "A network gets one array of inputs, and is tested on one split.")
     if row.imported:
         advice = "Its axes are as stated at import; run the cell to have them checked."
         yield Caution("It is imported, with no evidence of what ran.", advice)
@@ -121,7 +134,23 @@ def _about_the_steps(row: CellRuns) -> Iterator[Caution]:
         yield Caution(
             f"The step time had not settled{_in(drifts, row)}: it moved by up to "
             f"{max(drifts):.0%} between start and end.",
-            "Raise warmup_steps or train for longer, and check what else the machine was doing.",
+            "So step_ms may part from step_ms_median. Raise warmup_steps or train for longer, and "
+            "check what else the machine was doing.",
+        )
+    settled = (run for run in row.counted if (_drift(run) or 0) <= DRIFT)
+    pairs = [(run.step_ms, run.step_ms_median) for run in settled]
+    ratios = [mean / middle for mean, middle in pairs if mean and middle]
+    if uneven := [ratio for ratio in ratios if round(abs(ratio - 1), 2) > UNEVEN]:
+        yield Caution(
+            f"Its steps were uneven{_in(uneven, row)}: they took up to "
+            f"{max(uneven, key=lambda ratio: abs(ratio - 1)):.2f} times the median window.",
+            "step_ms counts every stall, and step_ms_median does not. If the model does not "
+            "pause by itself, look for other work on the machine.",
+        )
+    if runs := [run for run in row.counted if run.record.timing.suspended_at_steps]:
+        yield Caution(
+            f"It was stopped and continued{_in(runs, row)}.",
+            "The time for which it was suspended is in no timing.",
         )
     seen = (run.record.evidence for run in row.counted)
     if shares := _above(INPUT_WAIT_SHARE, (each.input_wait_share for each in seen if each)):

@@ -6,12 +6,13 @@ from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
 from trainmark.analysis.grouping import distinct, grouped
-from trainmark.analysis.run import Run, measure
+from trainmark.analysis.run import Run, measure, metric_name
 from trainmark.records.manifest import Entry, Manifest, read_manifest
 from trainmark.records.read import current, read_shelf
 from trainmark.records.record import Machine, Record
 from trainmark.spec.cell import Cell
 from trainmark.spec.errors import UserError
+from trainmark.spec.metrics import Target
 from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import Shape
 
@@ -41,6 +42,12 @@ class CellRuns:
     @property
     def imported(self) -> bool:
         return any(run.record.origin for run in self.runs)
+
+    @property
+    def metric_name(self) -> str | None:
+        return next(
+            (metric_name(run.record) for run in self.counted if run.metric is not None), None
+        )
 
     @property
     def name(self) -> str:
@@ -90,7 +97,7 @@ def load_results(folder: StudyFolder) -> Results:
     cells = [
         row
         for entry in entries.values()
-        for row in _rows(entry, by_key.get(entry.key, []), manifest.target_accuracy)
+        for row in _rows(entry, by_key.get(entry.key, []), manifest.goal)
     ]
     # The outputs must not depend on where the folder lies.
     problems = [problem.removeprefix(f"{folder.root}{os.sep}") for problem in problems]
@@ -109,7 +116,7 @@ def plain_manifest(folder: StudyFolder, stored: list[Record]) -> Manifest:
     return Manifest(name=folder.root.resolve().name, rehearsal=rehearsal)
 
 
-def _rows(entry: Entry, records: list[Record], target: float | None) -> list[CellRuns]:
+def _rows(entry: Entry, records: list[Record], target: Target | None) -> list[CellRuns]:
     if not records:
         reason = entry.reason if entry.status else "Not measured yet."
         return [CellRuns(entry.cell, entry.key, entry.shape, entry.status or PENDING, reason)]

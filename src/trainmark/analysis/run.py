@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from trainmark.records.record import Curve, Record
+from trainmark.spec.metrics import ACCURACY, Target, direction_of
 
 # No time, count or size lies outside these, and products of a few such values stay finite.
 _SMALLEST, _LARGEST = 1e-12, 1e24
@@ -13,7 +14,7 @@ _SMALLEST, _LARGEST = 1e-12, 1e24
 @dataclass(frozen=True)
 class Run:
     record: Record
-    step_ms: float | None  # the median window
+    step_ms: float | None  # all timed seconds over all timed steps
     samples_per_s: float | None
     epoch_s: float | None  # the median whole epoch
     train_s: float | None  # all of training, without compilation and evaluation
@@ -24,6 +25,8 @@ class Run:
     time_to_target_s: float | None
     reached_target: bool | None  # None without a target or a test accuracy
     peak_memory_mb: float | None  # of what trained: the accelerator, or else the host
+    step_ms_median: float | None = None  # the median window
+    metric: float | None = None  # at the end; it is the accuracy too, unless less of it is better
 
 
 def positive(value: float | None) -> float | None:
@@ -40,25 +43,37 @@ def known(values: Iterable[float | None]) -> list[float]:
     return [value for value in values if value is not None]
 
 
-def measure(record: Record, target_accuracy: float | None = None) -> Run:
+def metric_name(record: Record) -> str:
+    return record.spec.network.metric or ACCURACY
+
+
+def measure(record: Record, target_accuracy: float | Target | None = None) -> Run:
+    target = (
+        Target(target_accuracy) if isinstance(target_accuracy, int | float) else target_accuracy
+    )
+    name, metric = metric_name(record), _last_test(record, record.history.val_accuracy)
+    is_error = (target.direction_for(name) if target else direction_of(name)) == "below"
     history, cost = record.history, record.cost
     windows, epochs = window_step_s(record), _whole_epochs_s(record)
-    step_s = positive(median(windows)) if windows else None
+    timed_s, timed_steps = _total(record.timing.window_s), _total(record.timing.window_steps)
+    step_s = positive(timed_s / timed_steps) if timed_s and timed_steps else None
     batch = positive(record.spec.cell.batch)
-    steps = _total(history.steps) or _total(record.timing.window_steps)
-    target_epoch = _first_epoch_at(record, target_accuracy)
-    has_target = target_accuracy is not None and bool(known(history.val_accuracy))
+    steps = _total(history.steps) or timed_steps
+    target_epoch = _first_epoch_at(record, target)
+    has_target = target is not None and bool(known(history.val_accuracy))
     on_cpu = record.spec.shape.kind == "cpu"
     return Run(
         record=record,
         step_ms=step_s and step_s * 1000,
         samples_per_s=step_s and batch and batch / step_s,
         epoch_s=median(epochs) if epochs else None,
-        train_s=_total(history.epoch_s) or _total(record.timing.window_s),
+        train_s=_total(history.epoch_s) or timed_s,
         samples=steps and batch and steps * batch,
         train_loss=_last_fifth(record.curve) if record.curve.step else _last(history.loss),
-        loss=_last(history.val_loss),
-        accuracy=_last(history.val_accuracy),
+        loss=_last_test(record, history.val_loss),
+        accuracy=None if is_error else metric,
+        metric=metric,
+        step_ms_median=step_s and 1000 * median(windows),
         time_to_target_s=_total(history.epoch_s[:target_epoch]) if target_epoch else None,
         reached_target=target_epoch is not None if has_target else None,
         peak_memory_mb=positive(cost.host_memory_mb if on_cpu else cost.device_memory_mb),
@@ -79,11 +94,11 @@ def _whole_epochs_s(record: Record) -> list[float]:
     return known(positive(time) for time, steps in epochs if steps is None or steps >= whole)
 
 
-def _first_epoch_at(record: Record, target: float | None) -> int | None:
-    if target is None:
-        return None
-    accuracies = enumerate(record.history.val_accuracy, start=1)
-    return next((n for n, value in accuracies if value is not None and value >= target), None)
+def _first_epoch_at(record: Record, target: Target | None) -> int | None:
+    for epoch, value in enumerate(record.history.val_accuracy, start=1):
+        if target and value is not None and target.is_reached(value, metric_name(record)):
+            return epoch
+    return None
 
 
 def _total(column: Sequence[float | None]) -> float | None:
@@ -94,6 +109,11 @@ def _total(column: Sequence[float | None]) -> float | None:
 
 def _last(column: list[float | None]) -> float | None:
     return bounded(column[-1]) if column else None
+
+
+def _last_test(record: Record, column: list[float | None]) -> float | None:
+    """Others' runs may test only now and then. In our own, a gap is a value that was not finite."""
+    return _last([*known(column)] if record.origin and record.status == "ok" else column)
 
 
 def _last_fifth(curve: Curve) -> float | None:

@@ -2,10 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
 
 from trainmark.analysis.audit import Audit, audit_cells
-from trainmark.analysis.cautions import Caution, cautions_for, disagreement, wide_interval
+from trainmark.analysis.cautions import (
+    Caution,
+    accuracy_target_of_an_error,
+    cautions_for,
+    disagreement,
+    wide_interval,
+)
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import Labels
 from trainmark.analysis.load import CellRuns, Results
@@ -13,6 +20,7 @@ from trainmark.analysis.run import known, positive
 from trainmark.analysis.speedup import Speedup, baseline_speedups, scaling_efficiencies
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import Record
+from trainmark.spec.metrics import ACCURACY
 from trainmark.stats.intervals import Estimate, geometric_mean, mean_and_range
 
 # The backward pass takes two products for each one of the forward pass.
@@ -49,6 +57,8 @@ class Row:
     joules_per_sample: float | None
     price_per_s: float | None
     cautions: list[Caution]
+    step_ms_median: Estimate | None = None
+    metric: Estimate | None = None
 
     @property
     def verdict(self) -> str | None:
@@ -88,6 +98,12 @@ class Summary:
     @property
     def manifest(self) -> Manifest:
         return self.results.manifest
+
+    @cached_property
+    def metric_words(self) -> str:
+        """What the rows' metric is called, such as "mean absolute error"."""
+        names = {row.of.metric_name for row in self.rows} - {None} or {ACCURACY}
+        return str(names.pop()).replace("_", " ") if len(names) == 1 else "metric"
 
 
 def summarise(results: Results) -> Summary:
@@ -137,6 +153,8 @@ def _row(
         train_loss=_mean(run.train_loss for run in runs),
         loss=_mean(run.loss for run in runs),
         accuracy=_mean(run.accuracy for run in runs),
+        metric=_mean(run.metric for run in runs),
+        step_ms_median=_typical(run.step_ms_median for run in runs),
         speedup=speedup,
         scaling=scaling,
         audit=audits[of],
@@ -154,6 +172,7 @@ def _row(
         cautions=[
             *disagreement(audits[of]),
             *cautions_for(of, manifest.repeats),
+            *accuracy_target_of_an_error(of, manifest.target_accuracy),
             *wide_interval(intervals if of.status == "ok" else {}),
         ],
     )

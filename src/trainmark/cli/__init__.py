@@ -4,13 +4,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from trainmark.machine.locks import host_lock
 from trainmark.spec.errors import UserError
 from trainmark.spec.paths import StudyFolder
+from trainmark.study.arguments import split_config
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -32,23 +34,34 @@ def plain_errors() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
-@app.command(context_settings={"allow_extra_args": True})
+class _KeepingOrder(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """As in Snakemake, one --config or --configfile may be followed by several values."""
+        files, pairs, others = split_config(args)
+        options = [*(f"--configfile={f}" for f in files), *(f"--config={p}" for p in pairs)]
+        return super().parse_args(ctx, [*options, *others])
+
+
+@app.command(cls=_KeepingOrder)
 def plan(
     context: typer.Context,
     as_json: AsJson = False,
-    configfile: Annotated[list[Path] | None, typer.Option(help="A config to merge in.")] = None,
-    config: Annotated[list[str] | None, typer.Option(help="KEY=VALUE, one or more.")] = None,
+    configfile: Annotated[
+        list[Path] | None,
+        typer.Option("--configfile", "--configfiles", help="A config to merge in."),
+    ] = None,
+    config: Annotated[
+        list[str] | None, typer.Option("--config", "-C", help="KEY=VALUE, one or more.")
+    ] = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Plan as profiles/slurm would.")] = False,
 ) -> None:
     """Show the devices and runtime found, and whether each cell would run, and why."""
     from trainmark.cli.plan_view import show_plan
     from trainmark.study.load import load_config, parse_overrides
 
-    # As in Snakemake, one --config or --configfile may be followed by several values.
-    pairs = [*(config or []), *(word for word in context.args if "=" in word or not configfile)]
-    files = [*(configfile or []), *(Path(word) for word in context.args if word not in pairs)]
     with plain_errors():
-        show_plan(load_config(files, parse_overrides(pairs)), as_json, cluster=slurm)
+        overrides = parse_overrides(config or [])
+        show_plan(load_config(configfile or [], overrides), as_json, cluster=slurm)
 
 
 @app.command()

@@ -12,6 +12,7 @@ from trainmark.machine.software import changes_since
 from trainmark.plan.planner import CellPlan
 from trainmark.records.read import current
 from trainmark.spec.errors import counted
+from trainmark.spec.run import left_out_of
 from trainmark.study.config import Config
 
 
@@ -48,6 +49,11 @@ def _as_text(plan: Plan, choice: Choice, rows: list[dict[str, Any]]) -> str:
             f"{study.name}: {counted(len(cells), 'cell')}; {actions['run']} to run "
             f"({counted(runs, 'run')}), {actions['done']} done, {actions['skip']} to skip",
             *(f"  {row['cell']:{width}}  {row['action']:4}  {row['reason']}" for row in cells),
+            *(
+                f"  {note}"
+                for data in {spec.data for spec in study.specs}
+                for note in left_out_of(data)
+            ),
         ]
     return "\n".join(lines)
 

@@ -18,7 +18,9 @@ from trainmark.spec.errors import UserError
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
-def read_array_files(listing: Listing, scratch: Path) -> dict[str, Array] | None:
+def read_array_files(
+    listing: Listing, scratch: Path, left_out: list[str] | None = None
+) -> dict[str, Array] | None:
     chosen: dict[str, PurePath] = {}
     for file in filter(is_array_file, listing.files):
         if name := array_named(file):
@@ -27,6 +29,10 @@ def read_array_files(listing: Listing, scratch: Path) -> dict[str, Array] | None
                 raise UserError(f"both {first} and {file} could be {name}. Keep one of them.")
     if "x_test" in chosen or "y_test" in chosen:
         chosen = {name: file for name, file in chosen.items() if not name.endswith("_val")}
+    if chosen and left_out is not None:
+        used = set(map(_plain_name, chosen.values()))
+        others = (file for file in listing.files if is_array_file(file))
+        left_out += dict.fromkeys(file.stem for file in others if _plain_name(file) not in used)
     paths = {name.replace("_val", "_test"): listing.root / file for name, file in chosen.items()}
     return {
         name: read_npy(path) if path.suffix.lower() == ".npy" else read_idx(path, scratch)

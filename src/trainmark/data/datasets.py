@@ -23,6 +23,7 @@ from trainmark.spec.run import DataSpec
 
 BUILTIN = tuple(BUILTINS)
 _ARRAYS = ("x_train", "y_train", "x_test", "y_test")
+_READERS = 2  # goes up when the same files are read otherwise, so that they are read again
 
 
 def describe(name: str, entry: Dataset | None, cache: Path) -> DataSpec:
@@ -122,7 +123,8 @@ def _stamp(name: str, entry: Dataset, listing: Listing) -> str:
     """Changes when any file may have. The change time tells even where `cp -p` kept the other."""
     states = ((str(file), (listing.root / file).stat()) for file in listing.files)
     files = [(file, state.st_size, state.st_mtime_ns, state.st_ctime_ns) for file, state in states]
-    return _digest(name, entry.model_dump(exclude={"path"}), str(listing.root.resolve()), files)
+    settings = entry.model_dump(exclude={"path"})
+    return _digest(_READERS, name, settings, str(listing.root.resolve()), files)
 
 
 def _digest(*values: object) -> str:

@@ -18,14 +18,15 @@ from trainmark.spec.run import DataSpec
 
 def convert(name: str, entry: Dataset, listing: Listing, scratch: Path, target: Path) -> DataSpec:
     """Write the four arrays into `target`, a new folder."""
-    found, identity = _read(listing, entry, scratch), None
+    left_out: list[str] = []
+    found, identity = _read(listing, entry, scratch, left_out), None
     if found is None and (archives := listing.archives):
         sha256 = file_digest(archives[""]) if "" in archives else None
         identity = next((b.spec.digest for b in BUILTINS.values() if sha256 in b.archives), None)
         for split, archive in archives.items():
             unpack(archive, scratch / "unpacked" / split)
         listing = list_source(scratch / "unpacked")
-        found = _read(listing, entry, scratch)
+        found = _read(listing, entry, scratch, left_out)
     if found is None:
         raise UserError(_nothing_known(listing))
     classes = entry.classes
@@ -36,14 +37,16 @@ def convert(name: str, entry: Dataset, listing: Listing, scratch: Path, target: 
     train, test = checked.arrays["x_train"].shape, checked.arrays["x_test"].shape
     # Targets that are not labels keep their saved shape, which the archive's identity does not say.
     digest = identity if identity and checked.classes else content
-    return DataSpec(name, digest, train[1:], checked.classes, train[0], test[0])
+    return DataSpec(name, digest, train[1:], checked.classes, train[0], test[0], tuple(left_out))
 
 
-def _read(listing: Listing, entry: Dataset, scratch: Path) -> dict[str, Array] | None:
-    arrays = read_cifar(listing) or read_array_files(listing, scratch)
+def _read(
+    listing: Listing, entry: Dataset, scratch: Path, left_out: list[str]
+) -> dict[str, Array] | None:
+    arrays = read_cifar(listing) or read_array_files(listing, scratch, left_out)
     if arrays and entry.image_size:
         raise UserError("image_size resizes image files only, and it holds arrays. Remove the key.")
-    return arrays or read_images(listing, entry, scratch)
+    return arrays or read_images(listing, entry, scratch, left_out)
 
 
 def _nothing_known(listing: Listing) -> str:

@@ -46,7 +46,8 @@ def _check_unedited(ticket: Ticket, source: str) -> None:
     from trainmark.study.config import Network
     from trainmark.study.sources import identify
 
-    if identify(Network(source=source))[0].digest != ticket.job.spec.network.digest:
+    network = Network(source=source, files=ticket.network_files)
+    if identify(network)[0].digest != ticket.job.spec.network.digest:
         raise UserError(
             f"{ticket.title}: {source} was edited after this run was planned. "
             "Run the same command again to measure the new code."

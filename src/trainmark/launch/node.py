@@ -17,7 +17,7 @@ from trainmark.machine.gpus import LOCKED, TURING, Build, Driver, find_gpus, idl
 from trainmark.machine.hardware import gpu_lack, usable_cpus
 from trainmark.machine.software import host_build, host_libtpu
 from trainmark.records.record import Status
-from trainmark.spec.job import INTERRUPTED
+from trainmark.spec.job import INTERRUPTED, Job
 from trainmark.spec.paths import ASSETS
 
 WORKER = ASSETS / "workflow" / "scripts" / "train.py"
@@ -69,7 +69,7 @@ def run_worker(
     task = Task(
         WORKER,
         (str(job_file(ticket)),),
-        readable=(Path(job.data_dir), *_network_files(job.source)),
+        readable=(Path(job.data_dir), *_network_files(job)),
         writable=(ticket.run.root,),
         environment={"OMP_NUM_THREADS": str(shape.threads or cpus), **environment},
         kind=shape.kind,
@@ -117,13 +117,11 @@ def tpu_plugin_settings(ticket: Ticket) -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in settings.items()}
 
 
-def _network_files(source: str | None) -> list[Path]:
+def _network_files(job: Job) -> list[Path]:
     """Not the folder around them, which may be the user's home."""
-    if source is None or not source.endswith(".py"):
-        return [Path(source)] if source else []
-    from trainmark.study.sources import with_imports
-
-    return with_imports(Path(source))
+    top = [Path(job.source)] if job.source else []
+    files = (Path(file) for file in job.files)
+    return [*top, *(file for file in files if not any(map(file.is_relative_to, top)))]
 
 
 def _shortfall(ticket: Ticket, cpus: int, driver: Driver) -> str | None:

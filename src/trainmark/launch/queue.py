@@ -64,6 +64,8 @@ class Queue:
             measure_ceiling=run.measure_ceiling,
             checkpoint_s=settings.checkpoint_seconds,
             tpu_address=device.address,
+            files=[str(file) for file in study.files.get(spec.cell.network, [])],
+            workdir=str(Path.cwd()) if source else None,
         )
         cell = spec.cell
         variant = spec.key.removeprefix(f"{cell.network}-{cell.device}-b{cell.batch}-")
@@ -75,6 +77,7 @@ class Queue:
             supersedes=run.supersedes,
             image_receipt=str(image.receipt) if image else None,
             network_source=self.config.networks[spec.cell.network].source if source else None,
+            network_files=self.config.networks[spec.cell.network].files if source else [],
             stall_s=settings.stall_seconds,
             commit=self.commit,
             memory_request_mb=slurm.memory_request_mb(device.slurm.mem_mb, submitted=submitted),

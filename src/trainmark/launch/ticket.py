@@ -27,6 +27,7 @@ class Ticket:
     inputs: list[str] = field(default_factory=list)  # the receipts of its data and image
     slurm: dict[str, int | str] | None = None  # Snakemake resources, if the run is submitted
     earlier_job: str | None = None  # which an invocation that died submitted for this run
+    network_files: list[str] = field(default_factory=list)  # as the config writes them
     takes_every_gpu: bool = False  # of its nodes, as the cluster does not hand GPUs out
 
     @property

@@ -116,4 +116,5 @@ def _short(training: Training) -> Training:
         steps=training.steps and min(training.steps, STEPS),
         seconds=training.seconds and min(training.seconds, SECONDS),
         warmup_steps=1,
+        device_data_mb=training.device_data_mb,
     )

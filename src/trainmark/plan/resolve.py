@@ -8,14 +8,15 @@ from trainmark.data import datasets
 from trainmark.networks import catalog
 from trainmark.plan.rehearsal import rehearsal_of
 from trainmark.spec.errors import UserError
+from trainmark.spec.metrics import direction_of
 from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import NetworkSpec, Optimizer, RunSpec, Training
 from trainmark.study.config import Config, StudyConfig
 from trainmark.study.grid import expand, known_name
-from trainmark.study.sources import identify
+from trainmark.study.sources import identify_with_files
 from trainmark.study.study import Study
 
-_DEFAULT_RATES = {"sgd": 0.01, "adam": 0.001, "none": 0.0}
+_DEFAULT_RATES = {"sgd": 0.01, "adam": 0.001, "none": 0.0, "model": 0.0}
 
 
 def resolve_studies(config: Config) -> list[Study]:
@@ -41,14 +42,17 @@ def _resolve(name: str, config: Config, cache: Path) -> Study:
     settings = config.studies[name]
     known_networks = list(dict.fromkeys([*config.networks, *catalog.BUILTIN]))
     grid = expand(settings, config.devices, known_networks)
-    networks, sources = {}, {}
+    networks, sources, files = {}, {}, {}
     for network in dict.fromkeys(cell.network for cell in grid.cells):
         networks[network] = NetworkSpec()
         if network in config.networks:
             with _within(f"network '{network}'"):
-                networks[network], source = identify(config.networks[network])
+                networks[network], source, files[network] = identify_with_files(
+                    config.networks[network]
+                )
             if source:
                 sources[network] = source
+    _check_direction(settings, networks)
     written = _dataset_names(settings, list(networks), known_networks)
     data = {}
     for dataset in dict.fromkeys(written.values()):
@@ -78,6 +82,7 @@ def _resolve(name: str, config: Config, cache: Path) -> Study:
         devices={cell.device: config.devices[cell.device] for cell in grid.cells},
         datasets={used.name: config.datasets.get(used.name) for used in data.values()},
         sources=sources,
+        files=files,
     )
 
 
@@ -88,6 +93,14 @@ def _dataset_names(settings: StudyConfig, networks: list[str], known: list[str])
     if missing := [network for network in networks if network not in chosen]:
         raise UserError(f"dataset: there is none for network '{missing[0]}'. Add one.")
     return {network: chosen[network] for network in networks}
+
+
+def _check_direction(settings: StudyConfig, networks: dict[str, NetworkSpec]) -> None:
+    for network in networks.values() if settings.target and not settings.target.direction else ():
+        if not direction_of(network.metric):
+            raise UserError(
+                f"target: is more of '{network.metric}' better? Add `direction: above` or `below`."
+            )
 
 
 def _training(settings: StudyConfig) -> Training:

@@ -9,6 +9,7 @@ from trainmark.records.read import read_versioned
 from trainmark.records.record import FORMAT
 from trainmark.spec.cell import Cell
 from trainmark.spec.files import write_atomically
+from trainmark.spec.metrics import Target
 from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import Shape
 
@@ -46,6 +47,12 @@ class Manifest:
     layout: Layout = Layout()
     price_per_hour: dict[str, float] = field(default_factory=dict)  # by device
     cells: list[Entry] = field(default_factory=list)
+    target: Target | None = None
+
+    @property
+    def goal(self) -> Target | None:
+        """From whichever key states it."""
+        return self.target if self.target_accuracy is None else Target(self.target_accuracy)
 
 
 def read_manifest(folder: StudyFolder) -> Manifest:

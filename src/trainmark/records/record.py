@@ -29,7 +29,8 @@ def new_id() -> str:
 
 @dataclass(frozen=True)
 class Timing:
-    """A window is a stretch of steps with a device sync at each end and none inside."""
+    """A window is a stretch of steps with a device sync at each end, and inside only at the
+    end of a very short epoch. One in which the process was suspended is left out."""
 
     compile_s: float | None = None
     warmup_s: float | None = None
@@ -37,6 +38,7 @@ class Timing:
     window_steps: list[int] = field(default_factory=list)
     window_s: list[float] = field(default_factory=list)
     resumed_at_steps: list[int] = field(default_factory=list)
+    suspended_at_steps: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,15 @@ class Evidence:
 
 
 @dataclass(frozen=True)
+class Nudged:
+    """A fingerprint's step again, from weights that differ by no more than rounding."""
+
+    loss: float
+    gradient: list[float]
+    gradient_norms: list[float]
+
+
+@dataclass(frozen=True)
 class Fingerprint:
     """One real training step on a fixed batch from the initial weights, with dropout off.
 
@@ -99,6 +110,25 @@ class Fingerprint:
     loss: float
     gradient: list[float]  # sketch of all gradients
     gradient_norms: list[float]  # one a trainable variable
+    nudged: list[Nudged] = field(default_factory=list)  # in bfloat16
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far two trainings from the same start on the same batches came apart, relatively."""
+
+    loss: float  # at the worst step
+    metric: float  # on average
+    updates: float  # the change of all weights by the end
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The first steps again: the tuned loop against Keras's `fit`, and against itself."""
+
+    steps: int
+    from_fit: Drift
+    by_rounding: Drift
 
 
 @dataclass(frozen=True)
@@ -177,6 +207,7 @@ class Record:
     disturbance: Disturbance = Disturbance()
     evidence: Evidence | None = None
     fingerprint: Fingerprint | None = None
+    replay: Replay | None = None
     timing: Timing = field(default_factory=Timing)
     history: History = field(default_factory=History)
     curve: Curve = field(default_factory=Curve)

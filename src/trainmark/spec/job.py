@@ -1,7 +1,7 @@
 """What a worker process is handed: a spec, where its files are, and choices outside the hash."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from trainmark.spec.run import RunSpec
@@ -24,6 +24,8 @@ class Job:
     checkpoint_s: float = 300.0
     device_data_mb: float | None = None  # in place of the spec's, in a job written by hand
     tpu_address: str | None = None
+    files: list[str] = field(default_factory=list)  # all that the hash of the source covers
+    workdir: str | None = None  # from which the source's relative paths start
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -49,6 +49,11 @@ class NetworkSpec:
     loss: str | None = None  # a function of the source, or a Keras name
     metric: str | None = None
     digest: str | None = None
+    pixels: Literal["raw", "scaled"] | None = None  # None is what the model turns out to need
+
+    @property
+    def is_the_users(self) -> bool:
+        return bool(self.function or self.application or self.saved)
 
 
 @dataclass(frozen=True)
@@ -61,11 +66,18 @@ class DataSpec:
     classes: int  # 0 if the targets are not class labels
     train_samples: int
     test_samples: int
+    left_out: tuple[str, ...] = field(default=(), compare=False)  # what its files hold besides
+
+
+def left_out_of(data: DataSpec) -> list[str]:
+    """A sentence, if its files hold more than the network gets."""
+    listed = ", ".join(data.left_out)
+    return [f"Left out of dataset '{data.name}': {listed}."] if listed else []
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    name: Literal["sgd", "adam", "none"] = "sgd"
+    name: Literal["sgd", "adam", "none", "model"] = "sgd"
     learning_rate: float = 0.01
     momentum: float = 0.0
     reference_batch: int | None = None
@@ -115,7 +127,8 @@ class RunSpec:
     def key(self) -> str:
         """`<cell>-<hash>`: the folder under runs/ that all repeats of this spec share."""
         # Data is what its digest says, whatever the config calls it.
-        defining = _without_defaults(replace(self, repeat=0, data=replace(self.data, name="")))
+        data = replace(self.data, name="", left_out=())
+        defining = _without_defaults(replace(self, repeat=0, data=data))
         text = json.dumps(defining, sort_keys=True, separators=(",", ":"))
         return f"{self.cell.name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
@@ -125,10 +138,11 @@ class RunSpec:
         optimizer = training["optimizer"] | {
             "drop_after": tuple(training["optimizer"]["drop_after"])
         }
+        tuples = {name: tuple(data.get(name, ())) for name in ("input_shape", "left_out")}
         parts: dict[str, Any] = {
             "cell": Cell(**raw["cell"]),
             "shape": Shape(**raw["shape"]),
-            "data": DataSpec(**data | {"input_shape": tuple(data["input_shape"])}),
+            "data": DataSpec(**data | tuples),
             "training": Training(**training | {"optimizer": Optimizer(**optimizer)}),
             "network": NetworkSpec(**raw["network"]),
         }

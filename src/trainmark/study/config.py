@@ -21,10 +21,12 @@ from trainmark.sections import (
 )
 from trainmark.spec.cell import AXES, Framework, Kind, Loop, Precision, RnnKernel, Strategy
 from trainmark.spec.errors import suggestion
+from trainmark.spec.metrics import Direction
 from trainmark.spec.run import Shape
 
 __all__ = ["Count", "Dataset", "Section", "Synthetic", "Word", "tidy_key"]  # released here
 LENGTHS = ("epochs", "steps", "seconds")
+TARGETS = ("target", "target_accuracy")
 
 
 def _safe_name(name: str) -> str:
@@ -98,6 +100,8 @@ class Network(Section):
     args: dict[str, JsonValue] = {}
     loss: str | None = None
     metric: str | None = None
+    files: Several[str] = []
+    pixels: Word[Literal["raw", "scaled"]] | None = None
 
 
 class Images(Section):
@@ -120,12 +124,24 @@ class Selector(Section):
 
 
 class OptimizerConfig(Section):
-    name: Word[Literal["sgd", "adam", "none"]] = "sgd"
+    name: Word[Literal["sgd", "adam", "none", "model"]] = "sgd"
     learning_rate: Positive | None = None
     momentum: Annotated[Fraction, Field(lt=1)] = 0.0
     reference_batch: Count | None = None
     drop_after: Several[Count] = []
     drop_factor: Positive = 0.1
+
+    @model_validator(mode="after")
+    def _own_takes_no_settings(self) -> Self:
+        given = sorted(self.model_dump(exclude={"name"}, exclude_defaults=True))
+        if self.name == "model" and given:
+            raise ValueError(f"the model's own optimizer keeps its {given[0]}. Remove that key.")
+        return self
+
+
+class TargetConfig(Section):
+    metric: Annotated[float, Field(allow_inf_nan=False)]
+    direction: Word[Direction] | None = None
 
 
 class FigureConfig(Section):
@@ -152,6 +168,7 @@ class StudyConfig(Section):
     seconds: Positive | None = None
     warmup_steps: Count | None = None
     target_accuracy: Fraction | None = None
+    target: TargetConfig | None = None
     repeats: Count = 3
     seed: Seed = 0
     trace: bool = False
@@ -163,6 +180,8 @@ class StudyConfig(Section):
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
+        if self.target and self.target_accuracy is not None:
+            self.exactly_one(TARGETS)
         return self.exactly_one(LENGTHS)
 
 

@@ -10,12 +10,12 @@ from pydantic_core import ErrorDetails
 from trainmark.sections import tidy_key
 from trainmark.spec.errors import UserError, suggestion
 from trainmark.spec.paths import ASSETS, CONFIG_FILE
-from trainmark.study.arguments import AS_TYPED
-from trainmark.study.config import LENGTHS, Config
+from trainmark.study.arguments import AS_TYPED, FILES_AS_TYPED
+from trainmark.study.config import LENGTHS, TARGETS, Config
 from trainmark.study.yaml_file import parse_yaml, read_yaml
 
 # A later layer that sets one of these replaces the earlier layer's choice among them.
-_ALTERNATIVES = (LENGTHS, ("path", "synthetic"))
+_ALTERNATIVES = (LENGTHS, TARGETS, ("path", "synthetic"))
 _SECTIONS = {"studies": "study", "devices": "device", "datasets": "dataset", "networks": "network"}
 
 
@@ -24,7 +24,9 @@ def load_config(files: Sequence[Path] = (), overrides: Mapping[str, Any] | None 
     base = CONFIG_FILE if CONFIG_FILE.is_file() else ASSETS / CONFIG_FILE
     raw: dict[str, Any] = {}
     overrides = dict(overrides or {})
+    files = overrides.pop(FILES_AS_TYPED, files)
     typed = parse_overrides(overrides.pop(AS_TYPED, ()))
+    overrides = {key: value for key, value in overrides.items() if key not in typed}
     for layer in (*(read_yaml(Path(path)) for path in (base, *files)), overrides, typed):
         raw = _merged(raw, layer)
     try:

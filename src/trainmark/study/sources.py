@@ -3,8 +3,8 @@
 import ast
 import hashlib
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
+from glob import glob
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -13,21 +13,45 @@ from trainmark.spec.errors import UserError, suggestion
 from trainmark.spec.files import file_digest
 from trainmark.spec.run import NetworkSpec
 from trainmark.study.config import Network
+from trainmark.study.source_files import following_imports, parsed, read_by, with_imports
 
 _APPLICATIONS = ("keras.applications.", "keras.applications:")
 
 
 def identify(network: Network) -> tuple[NetworkSpec, Path | None]:
     """The network's spec, and the file or package that a worker must be able to read."""
-    source = network.source.strip()
-    spec = NetworkSpec(args=dict(network.args), loss=network.loss, metric=network.metric)
+    return identify_with_files(network)[:2]
+
+
+def identify_with_files(network: Network) -> tuple[NetworkSpec, Path | None, list[Path]]:
+    """And every file that the spec's digest covers."""
+    source, named = network.source.strip(), _named_files(network.files)
+    spec = NetworkSpec(
+        args=dict(network.args), loss=network.loss, metric=network.metric, pixels=network.pixels
+    )
+    top: Path | None = None
+    code: list[Path] = []
     if source in BUILTIN:
-        return replace(spec, builtin=source), None
-    if source.startswith(_APPLICATIONS):
-        return replace(spec, application=source[len(_APPLICATIONS[0]) :]), None
-    if source.endswith(".keras"):
-        path = _existing_file(source)
-        return replace(spec, saved=True, digest=file_digest(path)), path
+        spec = replace(spec, builtin=source)
+    elif source.startswith(_APPLICATIONS):
+        spec = replace(spec, application=source[len(_APPLICATIONS[0]) :])
+    elif source.endswith(".keras"):
+        spec, top = replace(spec, saved=True), _existing_file(source)
+        if not named:
+            return replace(spec, digest=file_digest(top)), top, [top]
+        named.append(top)
+    else:
+        function, top, code = _code_of(source)
+        spec = replace(spec, function=function)
+    files = list(
+        dict.fromkeys(
+            [*code, *(read_by(code) if top and "site-packages" not in top.parts else []), *named]
+        )
+    )
+    return replace(spec, digest=_digest(files) if files else None), top, files
+
+
+def _code_of(source: str) -> tuple[str, Path, list[Path]]:
     place, _, function = source.rpartition(":")
     if source.endswith(".py"):
         place, function = source, "build"
@@ -39,10 +63,24 @@ def identify(network: Network) -> tuple[NetworkSpec, Path | None]:
     if place.endswith(".py"):
         path = _existing_file(place)
         _check_defines(path, function)
-        return replace(spec, function=function, digest=_code_digest(with_imports(path))), path
+        return function, path, with_imports(path)
     top = _top_of_module(place)
-    files = sorted(top.rglob("*.py")) if top.is_dir() else [top]
-    return replace(spec, function=f"{place}:{function}", digest=_code_digest(files)), top
+    code = sorted(top.rglob("*.py")) if top.is_dir() else [top]
+    # What an installed package imports is the image's business, and far too much to read.
+    is_local = top.parent == Path.cwd()
+    return f"{place}:{function}", top, following_imports(code, top.parent) if is_local else code
+
+
+def _named_files(names: list[str]) -> list[Path]:
+    files = []
+    for name in names:
+        path = Path(name).expanduser().absolute()
+        matches = [path] if path.exists() else sorted(map(Path, glob(str(path), recursive=True)))  # noqa: PTH207
+        inside = (file for match in matches for file in [match, *sorted(match.rglob("*"))])
+        if not (found := [f for f in inside if f.is_file() and "__pycache__" not in f.parts]):
+            raise UserError(f"files: there is no file {path}. Paths start at the working folder.")
+        files += found
+    return files
 
 
 def _existing_file(written: str) -> Path:
@@ -59,15 +97,8 @@ def _top_of_module(module: str) -> Path:
     return Path(next(iter(found.submodule_search_locations or [str(found.origin)])))
 
 
-def _parsed(path: Path) -> ast.Module:
-    try:
-        return ast.parse(path.read_bytes(), str(path))
-    except SyntaxError as error:
-        raise UserError(f"source: {path}, line {error.lineno}: {error.msg}.") from error
-
-
 def _check_defines(path: Path, function: str) -> None:
-    nodes = list(ast.walk(_parsed(path)))
+    nodes = list(ast.walk(parsed(path)))
     defined = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     bound = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
     bound |= {node.id for node in nodes if isinstance(node, ast.Name)}
@@ -76,27 +107,12 @@ def _check_defines(path: Path, function: str) -> None:
         raise UserError(f"source: {path} has no function '{function}'. {hint}")
 
 
-def with_imports(path: Path) -> list[Path]:
-    """The file and those beside it that it imports, since editing any changes the network."""
-    files = [path]
-    for file in files:
-        for name in _imported_names(file):
-            beside = [path.with_name(f"{name}.py"), *sorted(path.with_name(name).rglob("*.py"))]
-            files += [other for other in beside if other.is_file() and other not in files]
-    return files
-
-
-def _imported_names(path: Path) -> Iterator[str]:
-    for node in ast.walk(_parsed(path)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
-
-
-def _code_digest(files: list[Path]) -> str:
+def _digest(files: list[Path]) -> str:
     digest = hashlib.sha256()
     for path in files:
+        if path.suffix != ".py":
+            digest.update(bytes.fromhex(file_digest(path)))
+            continue
         code = path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
         digest.update(hashlib.sha256(code).digest())
     return digest.hexdigest()

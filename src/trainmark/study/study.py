@@ -1,10 +1,11 @@
 """A study with its grid expanded and checked: what planning and the workflow start from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainmark.records.manifest import Entry, Layout, Manifest
+from trainmark.spec.metrics import Target
 from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import RunSpec
 from trainmark.spec.support import unsupported_reason
@@ -21,6 +22,7 @@ class Study:
     devices: dict[str, Device]  # in a rehearsal, their stand-ins
     datasets: dict[str, Dataset | None]  # by DataSpec.name; None for a built-in one
     sources: dict[str, Path]  # by network: the user's file, or the top of their module
+    files: dict[str, list[Path]] = field(default_factory=dict)  # and all that its hash covers
 
     def manifest(self, skip_reason: Callable[[RunSpec], str | None]) -> Manifest:
         def entry(spec: RunSpec) -> Entry:
@@ -30,6 +32,7 @@ class Study:
                 return Entry(spec.cell, spec.key, spec.shape, "skipped", reason)
             return Entry(spec.cell, spec.key, spec.shape)
 
+        target = self.settings.target
         return Manifest(
             name=self.name,
             description=self.settings.description,
@@ -37,6 +40,7 @@ class Study:
             repeats=self.settings.repeats,
             baseline=self.baseline,
             target_accuracy=self.settings.target_accuracy,
+            target=Target(target.metric, target.direction) if target else None,
             labels=self.settings.labels,
             layout=Layout(**self.settings.figures.model_dump()),
             price_per_hour={

@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from trainmark.worker import checkpoint
 from trainmark.worker.observe.sensors import Sensors
 from trainmark.worker.outcomes import Interrupted
 from trainmark.worker.progress import Progress
+from trainmark.worker.suspensions import Suspensions
 from trainmark.worker.workload import Clock, Workload
 
 # A window is long enough to dwarf its syncs, and short enough for SIGTERM to be heard in time.
@@ -57,7 +59,8 @@ class TrainingLoop:
         self._last_step = epochs * spec.steps_per_epoch if epochs else spec.training.steps
         length_s = spec.training.seconds or (self._last_step or 0) * step_s
         window_s = min(max(length_s / WINDOWS_A_RUN, SHORTEST_WINDOW_S), LONGEST_WINDOW_S)
-        self._window_steps = math.ceil(window_s / step_s)
+        self._step_s, self._window_steps = step_s, math.ceil(window_s / step_s)
+        self._suspensions = Suspensions()
         self._terminated = self._interrupted = self._out_of_time = False
         self._saved_at = self._logged_at = clock()
         self._drafted_at = -math.inf
@@ -72,7 +75,7 @@ class TrainingLoop:
         while progress.epoch_losses or not self._finished():
             rate = spec.training.optimizer.rate(spec.cell.batch, progress.epoch)
             workload.set_learning_rate(rate)
-            order = sample_order(spec, progress.epoch)[len(progress.epoch_losses) :]
+            order = self._coming_epochs(rate)[len(progress.epoch_losses) :]
             if self._last_step:
                 order = order[: self._last_step - progress.step]
             if len(order) and not self._finished():
@@ -84,10 +87,23 @@ class TrainingLoop:
             if self._interrupted:
                 raise Interrupted
             test = self._evaluate() if self._evaluates and not self.diverged else None
-            progress.end_epoch(rate or None, test, workload.has_metric)
+            while progress.epoch_losses:
+                progress.end_epoch(rate or None, test, workload.has_metric, spec.steps_per_epoch)
+            if self._suspensions.seconds_since_last() is not None and not self._terminated:
+                progress.timing.suspended_at_steps.append(progress.step)
             self._log_epoch()
         # The last step's update is seen by no training loss.
         self.diverged |= self._evaluates and progress.history.val_loss[-1] is None
+
+    def _coming_epochs(self, rate: float) -> np.ndarray:
+        """Short epochs share a window, unless an evaluation or a new rate comes between them."""
+        spec, first = self.spec, self.progress.epoch
+        count = 1 if self._evaluates else max(1, self._window_steps // spec.steps_per_epoch)
+        epochs = range(first, first + count)
+        alike = takewhile(
+            lambda e: spec.training.optimizer.rate(spec.cell.batch, e) == rate, epochs
+        )
+        return np.concatenate([sample_order(spec, epoch) for epoch in alike])
 
     def _finished(self) -> bool:
         return self.diverged or self._out_of_time or self.progress.step == self._last_step
@@ -98,7 +114,16 @@ class TrainingLoop:
     def _after_window(self, scores: np.ndarray, seconds: float) -> bool:
         progress = self.progress
         losses, metrics = scores.T.tolist()
-        progress.add_window(losses, metrics, seconds)
+        usual_s = len(losses) * (
+            progress.training_s / progress.step if progress.step else self._step_s
+        )
+        ago_s = self._suspensions.seconds_since_last()
+        # SLURM sends SIGCONT before each SIGTERM.
+        suspended = ago_s is not None and not (self._terminated and seconds < usual_s + 1)
+        suspended, inside = self._agreed(suspended, suspended and (ago_s or 0) <= seconds)
+        if suspended:
+            progress.timing.suspended_at_steps.append(progress.step)
+        progress.add_window(losses, metrics, usual_s if inside else seconds, timed=not inside)
         self.diverged = not np.isfinite(losses).all()
         self.sensors.read(self.workload.peak_memory_mb())
         self.folder.heartbeat.touch()

@@ -1,6 +1,7 @@
 """The worker process: one job in, one draft record out."""
 
 import faulthandler
+import os
 import signal
 import sys
 import traceback
@@ -22,6 +23,8 @@ from trainmark.worker.outcomes import Interrupted, Unsupported, verdict_on
 def main() -> None:
     faulthandler.enable()  # or a crash in native code would leave nothing in the log
     job, world = Job.read(Path(sys.argv[1])), World.here()
+    if job.workdir and Path(job.workdir).is_dir():  # in a container, only if a file is in it
+        os.chdir(job.workdir)
     folder = RunFolder(Path(job.run_dir))
     folder.root.mkdir(parents=True, exist_ok=True)
     folder.heartbeat.touch()

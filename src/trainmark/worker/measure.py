@@ -22,10 +22,12 @@ from trainmark.worker.observe.evidence import cautions, contradiction, with_prof
 from trainmark.worker.observe.profile import write_trace
 from trainmark.worker.observe.sensors import peak_host_memory_mb
 from trainmark.worker.progress import Progress
+from trainmark.worker.suspensions import Suspensions
 from trainmark.worker.workload import Clock, State, Workload
 
 WARMUP_S = 0.1
 PROFILED_STEPS, PROFILED_S = 3, 0.2
+REPLAYED_STEPS, REPLAY_S = (4, 12), 3.0
 _LONGEST_REASON = 400
 Seen = TypeVar("Seen")
 
@@ -50,6 +52,7 @@ def measure_run(
     measured = replace(
         record,
         started_at=progress.started_at,
+        warnings=list(workload.warnings),
         timing=progress.timing,
         history=progress.history,
         curve=progress.curve,
@@ -84,7 +87,7 @@ def _warm_up(
         folder.heartbeat.touch()
         return workload.largest_on_any_rank([seconds])[0]
 
-    started = clock()
+    started, suspensions = clock(), Suspensions()
     with workload.compiling():
         timed(1)
     first_s = clock() - started
@@ -95,6 +98,8 @@ def _warm_up(
         more = min(wanted - steps, math.ceil(1.0 / step_s))  # a heartbeat each second
         seconds = timed(more)
         steps, warmup_s, step_s = steps + more, warmup_s + seconds, seconds / more
+    if workload.largest_on_any_rank([suspensions.seconds_since_last() is not None])[0]:
+        return Timing(warmup_steps=steps + 1, suspended_at_steps=[0]), timed(1)
     print(f"Compiled in {first_s:.1f} s and warmed up in {warmup_s:.1f} s.", flush=True)
     return Timing(max(0.0, first_s - step_s), warmup_s, steps), step_s
 
@@ -131,13 +136,20 @@ def _examine(
     reason = _contradiction_on_any_rank(spec, evidence, workload, world)
     fingerprint = observed("The gradients", lambda: workload.fingerprint(initial))
     ceiling = observed("The matmul rate", workload.matmul_rate) if job.measure_ceiling else None
+    replay = None
+    if spec.repeat == 0:  # once a cell, as it builds and compiles the model again
+        steps = min(max(math.ceil(REPLAY_S / step_s), REPLAYED_STEPS[0]), REPLAYED_STEPS[1])
+        replay = observed(
+            "Keras's fit", lambda: workload.replay(initial, _some_batches(spec, steps))
+        )
     return replace(
         record,
         status="invalid" if reason else "ok",
         reason=reason,
-        warnings=[*warnings, *cautions(spec, evidence, profile)],
+        warnings=[*record.warnings, *warnings, *cautions(spec, evidence, profile)],
         evidence=evidence,
         fingerprint=fingerprint,
+        replay=replay,
         cost=replace(record.cost, ceiling_flops_per_s=ceiling),
     )
 

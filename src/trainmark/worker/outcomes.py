@@ -27,6 +27,15 @@ _NO_CUDNN = {
         "Set rnn_kernel: generic."
     ),
 }
+_NO_XLA_KERNEL = re.compile(r"No registered '(\w+)' OpKernel for '?XLA_")
+_NOT_TRACEABLE = {
+    "`merge_call` called while defining a new graph": "synchronizes the replicas",
+    "must be a compile-time constant": "has a shape that depends on the data",
+    "TracerArrayConversionError": "hands its tensors to NumPy",
+    "TracerBoolConversionError": "branches on the data",
+    "ConcretizationTypeError": "needs the data's values in Python",
+    "NonConcreteBooleanIndexError": "has a shape that depends on the data",
+}
 # What TensorFlow and Keras put before the cause: headings, and the stack that made the op.
 _PREAMBLE = re.compile(
     r"Graph execution error:|Exception encountered when calling|in user code:|Detected at node"
@@ -60,7 +69,21 @@ def verdict_on(error: Exception, job: Job) -> tuple[Status, str]:
         return "unsupported", f"An op has no {job.spec.cell.precision} kernel here ({summary})."
     if reason := next((reason for sign, reason in _NO_CUDNN.items() if sign in text), None):
         return "unsupported", reason
+    if job.spec.cell.jit and (obstacle := _not_compilable(error, text)):
+        return "unsupported", f"XLA cannot compile {obstacle}."
     return "failed", f"{_place_in_users_code(error, job.source)}{summary}"
+
+
+def _not_compilable(error: Exception, text: str) -> str | None:
+    """The op, or else the innermost layer."""
+    if op := _NO_XLA_KERNEL.search(text):
+        return f"the op {op[1]}"
+    if not (sign := next((what for sign, what in _NOT_TRACEABLE.items() if sign in text), None)):
+        return None
+    calls = (f for f, _ in traceback.walk_tb(error.__traceback__) if f.f_code.co_name == "call")
+    layers = [type(frame.f_locals["self"]).__name__ for frame in calls if "self" in frame.f_locals]
+    layers += re.findall(r"when calling (\w+)\.call", text)
+    return f"the layer {layers[-1]}, which {sign}" if layers else f"this model, which {sign}"
 
 
 def _with_causes(error: BaseException | None) -> str:

@@ -6,6 +6,9 @@ from typing import Any
 
 from trainmark.records.record import Curve, History, Timing
 
+# A window shorter than this, as that of a short epoch is, takes in the next.
+SHORTEST_TIMED_S = 0.1
+
 
 def finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
@@ -39,9 +42,17 @@ class Progress:
         """The one under way, from 1."""
         return len(self.history.steps) + 1
 
-    def add_window(self, losses: list[float], metrics: list[float], seconds: float) -> None:
-        self.timing.window_steps.append(len(losses))
-        self.timing.window_s.append(seconds)
+    def add_window(
+        self, losses: list[float], metrics: list[float], seconds: float, timed: bool = True
+    ) -> None:
+        """If it was not `timed`, its seconds are an estimate that only the sums take."""
+        timing = self.timing
+        if timed and not (timing.window_s and timing.window_s[-1] < SHORTEST_TIMED_S):
+            timing.window_steps.append(0)
+            timing.window_s.append(0.0)
+        if timed:
+            timing.window_steps[-1] += len(losses)
+            timing.window_s[-1] += seconds
         self.epoch_losses += losses
         self.epoch_metrics += metrics
         self.step += len(losses)
@@ -57,17 +68,24 @@ class Progress:
             self.curve.loss.append(_mean(point))
 
     def end_epoch(
-        self, rate: float | None, test: tuple[float, float] | None, has_metric: bool
+        self,
+        rate: float | None,
+        test: tuple[float, float] | None,
+        has_metric: bool,
+        most_steps: int | None = None,
     ) -> None:
-        history = self.history
-        history.steps.append(len(self.epoch_losses))
-        history.epoch_s.append(self.epoch_s)
+        """Steps beyond `most_steps` belong to later epochs, which shared a window with this one."""
+        history, losses = self.history, self.epoch_losses[:most_steps]
+        seconds = self.epoch_s * (len(losses) / len(self.epoch_losses))
+        history.steps.append(len(losses))
+        history.epoch_s.append(seconds)
         history.learning_rate.append(rate)
-        history.loss.append(_mean(self.epoch_losses))
-        history.accuracy.append(_mean(self.epoch_metrics) if has_metric else None)
+        history.loss.append(_mean(losses))
+        history.accuracy.append(_mean(self.epoch_metrics[:most_steps]) if has_metric else None)
         history.val_loss.append(finite(test[0]) if test else None)
         history.val_accuracy.append(finite(test[1]) if test and has_metric else None)
-        self.epoch_losses, self.epoch_metrics, self.epoch_s = [], [], 0.0
+        del self.epoch_losses[: len(losses)], self.epoch_metrics[: len(losses)]
+        self.epoch_s -= seconds
 
 
 def _mean(values: list[float]) -> float | None:

@@ -3,12 +3,12 @@
 import importlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
-from trainmark.records.record import Cost, Evidence, Fingerprint
+from trainmark.records.record import Cost, Evidence, Fingerprint, Replay
 from trainmark.spec.job import Job
 from trainmark.worker.observe.profile import Profile
 
@@ -36,6 +36,7 @@ class Workload(ABC):
     accelerator: str | None = None  # its model
     has_metric = False
     recurrent = False
+    warnings: Sequence[str] = ()  # of what `load` did otherwise than the user may think
     waited_s = 0.0  # for input, in the last call of `train`
 
     @abstractmethod
@@ -89,6 +90,10 @@ class Workload(ABC):
         return set()
 
     def fingerprint(self, initial: State) -> Fingerprint | None:
+        return None
+
+    def replay(self, initial: State, batches: np.ndarray) -> Replay | None:
+        """These steps from the start, against the framework's own way to take them."""
         return None
 
     def matmul_rate(self) -> float | None:

@@ -15,9 +15,10 @@ from trainmark.records.read import read_runs
 from trainmark.spec.errors import UserError, counted
 from trainmark.spec.files import write_atomically
 from trainmark.spec.paths import ASSETS, CONFIG_FILE, StudyFolder
+from trainmark.study.arguments import split_config
 from trainmark.study.config import Config, Selector, StudyConfig
 from trainmark.study.grid import known_name
-from trainmark.study.load import load_config
+from trainmark.study.load import load_config, parse_overrides
 from trainmark.study.yaml_file import read_yaml
 from trainmark.workflow.starter import snakemake_command
 
@@ -29,13 +30,9 @@ _LAYER = Path(".snakemake/trainmark-check.json")
 
 def run_check(arguments: Sequence[str], devices: list[str], frameworks: list[str]) -> int:
     """Returns the exit status."""
-    argv = snakemake_command(arguments)[3:]
-    given = snakemake.parse_args(argv)[1]
-    files = [Path(file).absolute() for file in given.configfile or []]
-    try:
-        overrides = snakemake.parse_config(given.config)
-    except ValueError as error:
-        raise UserError(f"--config: {error}") from error
+    written, pairs, others = split_config(arguments)
+    files, overrides = [Path(file).absolute() for file in written], parse_overrides(pairs)
+    given = snakemake.parse_args(snakemake_command(others)[3:])[1]
     if fixed := sorted(_FIXED.keys() & overrides.keys()):
         raise UserError(f"--config: check sets {fixed[0]} itself. Leave it out, or use `run`.")
 
@@ -49,7 +46,8 @@ def run_check(arguments: Sequence[str], devices: list[str], frameworks: list[str
     folder = StudyFolder(workdir / Path(config.results).expanduser() / STUDY)
     earlier = {path.stem.partition("-")[2] for path in folder.runs.glob("*/*.json")}
     try:
-        snakemake.main([*argv, "--configfile", *map(str, [*files, workdir / _LAYER])])
+        layers = ["--configfile", *map(str, [*files, workdir / _LAYER]), "--config", *pairs]
+        snakemake.main(snakemake_command([*others, *layers])[3:])
     except SystemExit as ending:
         if ending.code or given.dryrun:
             raise  # its code may be the message

@@ -52,7 +52,13 @@ def pictures(summary: Summary, suffixes: Sequence[str]) -> list[Picture]:
 def drawings(summary: Summary) -> Iterator[Drawing]:
     plan = arrange(summary)
     for draw, subject in FIGURES:
-        yield from draw(subject, summary, plan)
+        yield from draw(_named(subject, summary.metric_words), summary, plan)
+
+
+def _named(subject: Any, metric: str) -> Any:
+    """A figure of accuracy shows whatever the networks' metric is."""
+    texts = {name: getattr(subject, name, "") for name in ("label", "y_label", "caption")}
+    return replace(subject, **{n: t.replace("accuracy", metric) for n, t in texts.items() if t})
 
 
 def possible_names() -> list[str]:
@@ -95,7 +101,8 @@ def _kernels(quantity: Quantity, summary: Summary, plan: Arrangement) -> Iterato
 
 def _curves(subject: Curves, summary: Summary, plan: Arrangement) -> Iterator[Drawing]:
     panels = group(filter(subject.supports, summary.rows), plan.others)
-    target = summary.manifest.target_accuracy if "accuracy" in subject.y_label else None
+    goal = summary.manifest.goal
+    target = goal.metric if goal and subject.y_label.startswith("Test ") else None
     draw = partial(draw_curves, curves=subject, plan=plan, target=target)
     return _pages(subject, summary, panels, draw, _absences(summary))
 

@@ -125,7 +125,7 @@ def draw_curves(
     columns = canvas.columns_for(len(panels), len(group(rows, plan.others[-1:])), most=5)
     figure, axes = canvas.new_panels(titles, columns, curves.x_label, curves.y_label)
     lines = {row: line for row in rows if (line := curves.line(row)).x.size}
-    targets = [target] if target is not None and 0 <= target <= 1 else []
+    targets = [target] if target is not None and bounded(target) is not None else []
     heights = [float(y) for line in lines.values() for y in (line.low.min(), line.high.max())]
     heights = [*heights, *targets] or [0.0]
     y_scale = scale_between(min(heights), max(heights), curves.y_may_be_log and needs_log(heights))

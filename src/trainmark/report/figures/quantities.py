@@ -101,13 +101,13 @@ ACCURACY = Quantity(
     "accuracy",
     "Test accuracy",
     "Final accuracy on the test split: the mean of the runs, with whiskers over their range.",
-    lambda row: row.accuracy,
+    lambda row: row.metric,
     from_zero=False,
 )
 TIME_TO_TARGET = Quantity(
     "time-to-target",
     "Time to target (s)",
-    "Training time until the first epoch that ends at the target accuracy or above, among the "
+    "Training time until the first epoch that ends with the target reached, among the "
     f"runs that got there. {_INTERVALS}",
     lambda row: row.time_to_target_s,
     lacking=lambda row: row.reached_target,

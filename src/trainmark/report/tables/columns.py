@@ -60,6 +60,9 @@ def summary_columns(row: Row, summary: Summary) -> Columns:
         "label": summary.labels.cell(of),
         "key": of.key,
         "study": summary.manifest.name,
+        "step_ms_median": _value(row.step_ms_median),
+        "metric": _value(row.metric),
+        "metric_name": of.metric_name,
     }
 
 
@@ -101,6 +104,10 @@ def run_columns(run: Run, of: CellRuns, study: str) -> Columns:
         "record": record.id,
         "key": of.key,
         "study": study,
+        "step_ms_median": run.step_ms_median,
+        "metric": run.metric,
+        "metric_name": None if run.metric is None else of.metric_name,
+        "suspended": bool(record.timing.suspended_at_steps),
     }
 
 

@@ -65,6 +65,7 @@ def summary_table(summary: Summary) -> Table:
         fields = [read(row) for row in rows]
         if any(field.text for field in fields):
             stands_in = heading == "Epoch (s)" and not timed
+            heading = summary.metric_words.capitalize() if read is _accuracy else heading
             columns.append(Column(heading, fields, numeric=True, essential=essential or stands_in))
     return Table(summary.manifest.name, columns, _notes(summary, columns))
 
@@ -120,7 +121,7 @@ def _speedup(row: Row) -> Field:
 
 
 def _accuracy(row: Row) -> Field:
-    return Field(f"{row.accuracy.value:.3f}", row.accuracy.value) if row.accuracy else Field()
+    return Field(f"{row.metric.value:.3f}", row.metric.value) if row.metric else Field()
 
 
 def _to_target(row: Row) -> Field:

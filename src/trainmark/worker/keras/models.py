@@ -30,7 +30,7 @@ def every_layer(model: keras.Model) -> list[keras.Layer]:
 def load_network(spec: RunSpec, source: str | None) -> Network:
     network, shape, classes = spec.network, spec.data.input_shape, spec.data.classes
     if network.saved:
-        return Network(_saved(str(source)))
+        return Network(_saved(str(source), spec.training.optimizer.name == "model"))
     if network.application:
         return Network(_application(network.application, shape, classes, network.args))
     if network.function:
@@ -45,8 +45,8 @@ def load_network(spec: RunSpec, source: str | None) -> Network:
     )
 
 
-def _saved(path: str) -> keras.Model:
-    model = keras.saving.load_model(path, compile=False, safe_mode=True)
+def _saved(path: str, with_optimizer: bool) -> keras.Model:
+    model = keras.saving.load_model(path, compile=with_optimizer, safe_mode=True)
     # The file holds the precision that it was saved with; the cell's is the one to measure.
     for layer in every_layer(model):
         layer.dtype_policy = keras.config.dtype_policy()
@@ -67,6 +67,7 @@ def _users_module(top: Path, name: str) -> ModuleType:
     """Load by location: the folder around an installed package is not visible in a container."""
     if name:
         top_name = name.partition(".")[0]
+        sys.path.append(str(top.parent))
     else:
         sys.path.append(str(top.parent))  # for the files beside it
         name = top_name = "trainmark_user_network"

@@ -13,16 +13,17 @@ from keras import ops
 
 from trainmark.spec.errors import UserError
 from trainmark.spec.run import RunSpec
-from trainmark.worker.keras.models import Network, every_layer
+from trainmark.worker.keras.models import Network
+from trainmark.worker.keras.probes import stays_within_0_and_1
 
 PerSample = Callable[[Any, Any], Any]
 
 
 def choose_objective(
-    network: Network, spec: RunSpec, outputs: np.ndarray
+    network: Network, spec: RunSpec, outputs: np.ndarray, inputs: Any = None
 ) -> tuple[PerSample, PerSample | None]:
-    """`outputs` are the model's for a few samples: they show whether it ends in logits."""
-    logits = not _are_probabilities(outputs, network.model)
+    """`outputs` are the model's for a few `inputs`: they show whether it ends in logits."""
+    logits = not _are_probabilities(network.model, spec, outputs, inputs)
     loss_name, metric_name = spec.network.loss or network.default_loss, spec.network.metric
     classes = spec.data.classes
     binary = classes == 2 and outputs.shape[1:] == (1,)
@@ -49,12 +50,13 @@ def choose_objective(
     return loss, _accuracy if classifies else None
 
 
-def _are_probabilities(outputs: np.ndarray, model: keras.Model) -> bool:
-    if outputs.shape[-1] > 1:
-        return bool((outputs >= 0).all() and np.allclose(outputs.sum(axis=-1), 1, atol=0.02))
-    ends = [layer for layer in every_layer(model) if hasattr(layer, "activation")]
-    last = model.layers[-1] if hasattr(model.layers[-1], "activation") or not ends else ends[0]
-    return getattr(last, "activation", None) is keras.activations.sigmoid
+def _are_probabilities(model: keras.Model, spec: RunSpec, outputs: np.ndarray, inputs: Any) -> bool:
+    sums_to_one = (outputs >= 0).all() and np.allclose(outputs.sum(axis=-1), 1, atol=0.02)
+    if outputs.shape[-1] > 1 and outputs.ndim > 1 and sums_to_one:
+        return True
+    if inputs is None:
+        inputs = ops.zeros((len(outputs), *spec.data.input_shape))
+    return spec.network.is_the_users and stays_within_0_and_1(model, inputs, outputs)
 
 
 def _named(name: str, role: str, network: Network, logits: bool) -> PerSample:

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from trainmark.spec.errors import UserError
 from trainmark.spec.run import Optimizer
 
 # So large that one SGD step changes a weight by far more than the weight's own rounding error.
@@ -23,9 +24,13 @@ class KeepGradients(keras.optimizers.Optimizer):
         self.assign(self.gradients[self._get_variable_index(variable)], gradient)
 
 
-def make_optimizer(settings: Optimizer, scale_loss: bool) -> keras.Optimizer:
+def make_optimizer(settings: Optimizer, scale_loss: bool, own: Any = None) -> keras.Optimizer:
     rate = float(settings.learning_rate)
-    if settings.name == "sgd":
+    if settings.name == "model":
+        if own is None:
+            raise UserError("`optimizer: {name: model}` needs a model that is compiled with one.")
+        optimizer = getattr(own, "inner_optimizer", own)
+    elif settings.name == "sgd":
         optimizer = keras.optimizers.SGD(rate, momentum=float(settings.momentum))
     elif settings.name == "adam":
         optimizer = keras.optimizers.Adam(rate)

@@ -12,6 +12,7 @@ import numpy as np
 from keras import ops
 
 from trainmark.spec.cell import Cell
+from trainmark.spec.errors import UserError
 from trainmark.worker.keras.engines.base import Engine
 from trainmark.worker.keras.feed import Feed
 from trainmark.worker.keras.task import Task
@@ -104,7 +105,8 @@ class FitStepper:
     ) -> None:
         if not self._compiled:
             self._compile(feed.split.y.dtype.name)
-        batches = self._engine.batches_for_fit(feed, np.concatenate(windows))
+        order = np.concatenate(windows)
+        batches = self._engine.batches_for_fit(feed, order, self._task.raw_pixels)
         timer = _Timer([len(window) for window in windows], on_window, clock)
         self._task.model.fit(batches, epochs=1, shuffle=False, verbose=0, callbacks=[timer])
 
@@ -128,6 +130,8 @@ class _Timer(keras.callbacks.Callback):
         self._started = self._clock()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if "loss" not in logs:
+            raise UserError("The model's train_step must return its loss under the key 'loss'.")
         self._running.append((logs["loss"] * (batch + 1), logs.get("score", 0.0) * (batch + 1)))
         if len(self._running) < self._length:
             return

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from trainmark.records.record import Cost, Evidence, Fingerprint
+from trainmark.records.record import Cost, Evidence, Fingerprint, Replay
 from trainmark.spec.errors import UserError
 from trainmark.spec.job import Job
 from trainmark.worker.keras.audit import take_fingerprint
@@ -16,8 +17,10 @@ from trainmark.worker.keras.engines import start_engine
 from trainmark.worker.keras.engines.base import Engine
 from trainmark.worker.keras.feed import Feed, Split
 from trainmark.worker.keras.models import every_layer
+from trainmark.worker.keras.replay import replay_against_fit
 from trainmark.worker.keras.steppers import Stepper, make_stepper
 from trainmark.worker.keras.task import Task, build_task
+from trainmark.worker.keras.unlisted import noting_unlisted
 from trainmark.worker.observe.profile import Profile
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
 
@@ -37,8 +40,11 @@ class KerasWorkload(Workload):
         if (batch := spec.cell.batch) % engine.replicas:  # a TPU's cores are not known until now
             raise UserError(f"Batch {batch} does not divide by {engine.replicas} replicas.")
         feed, test_feed = self._feeds()
-        with engine.scope():
-            task = build_task(spec, job.source, np.array(feed.split.x[:2]))
+        self._build = partial(build_task, spec, job.source, np.array(feed.split.x[:2]))
+        unlisted: list[str] = []
+        with engine.scope(), noting_unlisted(job, unlisted):
+            task = self._build()
+        self.warnings = [*task.warnings, *unlisted]
         self.use(task, make_stepper(spec.cell, engine, task), feed, test_feed)
 
     def _feeds(self) -> tuple[Feed, Feed | None]:
@@ -72,7 +78,7 @@ class KerasWorkload(Workload):
             yield from self.engine.fetch([self._test_steps(piece.data, piece.indices)])
 
     def set_learning_rate(self, rate: float) -> None:
-        self.task.optimizer.learning_rate = rate
+        self.task.set_rate(rate)
 
     def snapshot(self) -> State:
         return self.engine.snapshot(self.task)
@@ -116,6 +122,16 @@ class KerasWorkload(Workload):
     def fingerprint(self, initial: State) -> Fingerprint | None:
         spec = self.job.spec
         return take_fingerprint(spec, self.engine, self.task, self.stepper, self.feed, initial)
+
+    def replay(self, initial: State, batches: np.ndarray) -> Replay | None:
+        """Several replicas are audited against one, and the built-in networks by the tests."""
+        spec = self.job.spec
+        if spec.cell.loop == "fit" or self.engine.replicas > 1 or not spec.network.is_the_users:
+            return None
+        tuned = self.task, self.stepper
+        return replay_against_fit(
+            spec, self.engine, tuned, self._build, self.feed, initial, batches
+        )
 
     def matmul_rate(self) -> float:
         return self.engine.matmul_rate()

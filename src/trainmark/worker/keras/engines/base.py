@@ -84,11 +84,11 @@ class Engine(ABC):
         for variable, value in zip(task.variables, state, strict=True):
             variable.assign(value.copy())  # a framework may adopt the array and write into it
 
-    def batches_for_fit(self, feed: Feed, order: np.ndarray) -> Any:
+    def batches_for_fit(self, feed: Feed, order: np.ndarray, raw_pixels: bool = False) -> Any:
         def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for indices in order:
                 x, y = feed.split.take(indices)
-                yield x / np.float32(255) if x.dtype == np.uint8 else x, y
+                yield x / np.float32(1 if raw_pixels else 255) if x.dtype == np.uint8 else x, y
 
         return batches()
 

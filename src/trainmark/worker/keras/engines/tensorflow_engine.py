@@ -165,7 +165,7 @@ class TensorFlowEngine(Engine):
                     tf.raw_ops.SyncDevice()
         return scores
 
-    def batches_for_fit(self, feed: Feed, order: np.ndarray) -> Any:
+    def batches_for_fit(self, feed: Feed, order: np.ndarray, raw_pixels: bool = False) -> Any:
         """A tf.data pipeline on the host, like the one that Keras makes of arrays."""
         split = feed.split
 
@@ -176,7 +176,7 @@ class TensorFlowEngine(Engine):
                 x, y = tf.numpy_function(split.take, [indices], [split.x.dtype, split.y.dtype])
                 x.set_shape((order.shape[1], *split.x.shape[1:]))
                 y.set_shape((order.shape[1], *split.y.shape[1:]))
-            return as_inputs(x), y
+            return as_inputs(x, raw_pixels), y
 
         batch = tf.autograph.experimental.do_not_convert(batch)
         # Without its default optimizations, TensorFlow 2.22 can crash as fit drops an iterator.
@@ -235,12 +235,12 @@ class TensorFlowEngine(Engine):
 
 def _overflowing_together(gradients: list[Any]) -> list[Any]:
     """Keras lets each replica skip a step by itself, leaving the others to wait for it for ever."""
-    dense = [tf.convert_to_tensor(gradient) for gradient in gradients]
-    zero_or_nan = 0.0 * tf.add_n([tf.reduce_sum(gradient) for gradient in dense])
-    return [
-        dense[0] + tf.distribute.get_replica_context().all_reduce("SUM", zero_or_nan),
-        *dense[1:],
-    ]
+    values = [getattr(gradient, "values", gradient) for gradient in gradients]
+    zero_or_nan = 0.0 * tf.add_n([tf.reduce_sum(each) for each in values])
+    first = values[0] + tf.distribute.get_replica_context().all_reduce("SUM", zero_or_nan)
+    if isinstance(gradients[0], tf.IndexedSlices):
+        first = tf.IndexedSlices(first, gradients[0].indices, gradients[0].dense_shape)
+    return [first, *gradients[1:]]
 
 
 def _in_place(array: np.ndarray) -> Any:

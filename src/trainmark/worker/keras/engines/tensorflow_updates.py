@@ -1,5 +1,6 @@
 """Keras's updates as TensorFlow's fused ops: the same arithmetic in one pass over a variable."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,17 @@ import tensorflow as tf
 
 def fuse_update(optimizer: keras.Optimizer) -> None:
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if isinstance(optimizer, keras.optimizers.Adam):
-        optimizer.update_step = partial(_adam, optimizer)
-    elif isinstance(optimizer, keras.optimizers.SGD) and optimizer.momentum:
-        optimizer.update_step = partial(_momentum, optimizer)
+    kind = type(optimizer)  # a subclass may update in any way
+    if kind in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad:
+        optimizer.update_step = partial(_if_dense, _adam, optimizer)
+    elif kind is keras.optimizers.SGD and optimizer.momentum and not optimizer.nesterov:
+        optimizer.update_step = partial(_if_dense, _momentum, optimizer)
+
+
+def _if_dense(fused: Callable[..., None], optimizer: Any, gradient: Any, *rest: Any) -> None:
+    """On an embedding's sparse gradient, Keras's update is not that of the dense one."""
+    is_sparse = isinstance(gradient, tf.IndexedSlices)
+    (type(optimizer).update_step if is_sparse else fused)(optimizer, gradient, *rest)
 
 
 def _momentum(sgd: keras.Optimizer, gradient: Any, variable: Any, rate: Any) -> None:
@@ -20,7 +28,7 @@ def _momentum(sgd: keras.Optimizer, gradient: Any, variable: Any, rate: Any) -> 
         var=variable.handle,
         accum=sgd.momentums[sgd._get_variable_index(variable)].handle,
         lr=rate,
-        grad=tf.convert_to_tensor(gradient),
+        grad=gradient,
         momentum=sgd.momentum,
     )
 
@@ -37,5 +45,5 @@ def _adam(adam: keras.Optimizer, gradient: Any, variable: Any, rate: Any) -> Non
         beta1=adam.beta_1,
         beta2=adam.beta_2,
         epsilon=adam.epsilon,
-        grad=tf.convert_to_tensor(gradient),
+        grad=gradient,
     )
