@@ -90,7 +90,12 @@ def _whole_epochs_s(record: Record) -> list[float]:
     epochs = list(zip(record.history.epoch_s, record.history.steps, strict=True))
     if record.origin and record.origin.first_epoch_compiles:
         epochs = epochs[1:]
-    whole = record.spec.steps_per_epoch  # 0 if an imported history does not tell
+    # An imported history has steps only where it ends within an epoch.
+    whole = (
+        max(known(record.history.steps), default=0)
+        if record.origin
+        else record.spec.steps_per_epoch
+    )
     return known(positive(time) for time, steps in epochs if steps is None or steps >= whole)
 
 

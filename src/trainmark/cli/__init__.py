@@ -129,7 +129,7 @@ def compare(
 
 @app.command("import")
 def import_histories(
-    files: list[Path],
+    files: Annotated[list[Path], typer.Argument(help="Logs, or folders of TensorBoard events.")],
     into: Annotated[Path, typer.Option(metavar="RESULTS/STUDY", help="The study to add to.")],
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="What a file lacks.")

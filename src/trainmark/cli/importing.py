@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainmark.analysis.labels import one_line
 from trainmark.importers.settings import parse_settings
-from trainmark.importers.store import Shelved, add_record, manifest_with, read_history
+from trainmark.importers.store import Shelved, Shelving, manifest_with, read_history
 from trainmark.records.manifest import write_manifest
 from trainmark.records.read import read_shelf
 from trainmark.report.outputs import write_tables
@@ -25,9 +25,10 @@ def import_files(
     manifest = manifest_with(folder, shelved, [record for record, _ in read], given)
     if target_accuracy is not None:
         manifest = replace(manifest, target_accuracy=target_accuracy)
+    shelving = Shelving(folder, shelved)
     try:
         for path, (record, remarks) in zip(files, read, strict=True):
-            outcome = add_record(record, folder, shelved, given)
+            outcome = shelving.add(record, given.repeat)
             print(one_line(" ".join([f"{path}: {outcome}", *remarks])))
         write_manifest(folder, manifest)
         write_tables(folder)

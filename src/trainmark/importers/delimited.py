@@ -1,9 +1,10 @@
-"""Tables in text: Keras's CSVLogger and DAWNBench's TSV, however a spreadsheet saved them."""
+"""Tables in text, such as the logs of Keras or Lightning, however a spreadsheet saved them."""
 
 import csv
 import io
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 import pandas as pd
@@ -11,9 +12,14 @@ import pandas as pd
 from trainmark.importers.headers import quantity_of
 from trainmark.importers.numbers import looks_numeric
 from trainmark.importers.settings import Columns
+from trainmark.importers.sweeps import is_needed
 from trainmark.spec.errors import UserError
 
 _HEADER_WITHIN = 200  # lines
+_APPENDED = (
+    "as when a run with other columns is appended to a log. Put the appended run in a file of its "
+    "own, under its own header."
+)
 Line = tuple[int, list[str]]  # its number and its values
 
 
@@ -24,16 +30,16 @@ def read_delimited(text: str, chosen: Columns) -> pd.DataFrame:
     width = len(headers)
     quantities = [quantity_of(header, chosen) for header in headers]
     body = [(number, fields) for number, fields in body if _has_content(fields, headers)]
-    notes: list[str] = []
+    epoch = quantities.index("epoch") if "epoch" in quantities else None
+    remarks = []
     # Totals and remarks under the table.
-    while body and _is_remark(body[-1][1], quantities):
-        notes.insert(0, f"line {body.pop()[0]}")
-    for number, fields in body:
+    while body and _is_remark(body[-1][1], epoch, quantities[0]):
+        remarks.append(f"line {body.pop()[0]}")
+    for index, (number, fields) in enumerate(body):
+        if epoch is not None and _is_header(fields, chosen):
+            raise UserError(f"line {number} is a header with other columns, {_APPENDED}")
         if any(fields[width:]):
-            raise UserError(
-                f"line {number} has {len(fields)} values, and the header has {width}. If its "
-                "decimal marks are commas, save it with semicolons between the values."
-            )
+            raise _too_long(number, fields, width, mark, first=index == 0)
         # Only between delimiters does an empty value keep its place.
         cut = not lines[number - 1].endswith("\n")
         if len(fields) < width and (cut or mark == " " or len(fields) == 1):
@@ -41,10 +47,48 @@ def read_delimited(text: str, chosen: Columns) -> pd.DataFrame:
                 f"line {number} has {len(fields)} of {width} values, so it may be cut short. "
                 "Complete it or remove it."
             )
-    rows = {f"line {number}": [*fields, *[""] * width][:width] for number, fields in body}
-    table = pd.DataFrame(list(rows.values()), list(rows), headers, dtype=object)
-    table.attrs = {"layout": "dawnbench" if "hours" in quantities else "csv", "notes": notes}
+    kept = {n: name for n, name in enumerate(headers) if n == 0 or is_needed(name, chosen)}
+    rows = [[fields[n] if n < len(fields) else "" for n in kept] for _, fields in body]
+    table = pd.DataFrame(rows, [f"line {number}" for number, _ in body], [*kept.values()], object)
+    table.attrs = {
+        "layout": "dawnbench" if "hours" in quantities else "csv",
+        "notes": [
+            *(name for n, name in enumerate(headers) if name and n not in kept),
+            *remarks[::-1],
+        ],
+        "short_rows": _shifted(body, width),
+    }
     return table
+
+
+def _too_long(number: int, fields: list[str], width: int, mark: str, *, first: bool) -> UserError:
+    found = f"line {number} has {len(fields)} values, and the header has {width}"
+    if mark == "," and not any("." in field and looks_numeric(field) for field in fields):
+        return UserError(
+            f"{found}. If its decimal marks are commas, save it with semicolons between the "
+            "values. If another run was appended there, put it in a file of its own."
+        )
+    return UserError(f"{found}. Name every column." if first else f"{found}, {_APPENDED}")
+
+
+def _shifted(body: list[Line], width: int) -> str | None:
+    """What to say if rows become shorter from some line on, so that their values may have moved.
+
+    Rows that are short from the start, or now and then, only lack values that were not measured.
+    """
+    numeric = (n for _, row in body for n, field in enumerate(row) if field[-1:].isdigit())
+    needed = max(numeric, default=0) + 1
+    by_length = itertools.groupby(body, lambda line: min(len(line[1]), needed))
+    stretches = [(length, list(lines)) for length, lines in by_length]
+    times = Counter(length for length, _ in stretches)
+    for length, lines in stretches[1:]:
+        lone = len(lines) == 1 and lines[0] is not body[-1]
+        if length < needed and times[length] == 1 and not lone:
+            return (
+                f"line {lines[0][0]} has {length} values, and the header has {width}, {_APPENDED} "
+                "If only its last values are missing, add --set short_rows=pad."
+            )
+    return None
 
 
 def _rows(lines: list[str], start: int, mark: str) -> Iterator[Line]:
@@ -100,7 +144,13 @@ def _has_content(fields: list[str], headers: list[str]) -> bool:
     return not (drawn or fields[0].startswith("#") or fields == headers)
 
 
-def _is_remark(fields: list[str], quantities: list[str | None]) -> bool:
-    if "epoch" in quantities:
-        return not "".join(fields[quantities.index("epoch") :][:1])[:1].isdigit()
-    return fields[0][:1].isalpha() and not looks_numeric(fields[0]) and quantities[0] is not None
+def _is_header(fields: list[str], chosen: Columns) -> bool:
+    if any(field[:1].isdigit() for field in fields):
+        return False
+    return any(quantity_of(field, chosen) == "epoch" for field in fields)
+
+
+def _is_remark(fields: list[str], epoch: int | None, first: str | None) -> bool:
+    if epoch is not None:
+        return not "".join(fields[epoch : epoch + 1])[:1].isdigit()
+    return fields[0][:1].isalpha() and not looks_numeric(fields[0]) and first is not None

@@ -1,5 +1,6 @@
 """Telling from a file's content which reader it needs."""
 
+import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,8 +10,10 @@ from typing import Any
 
 import pandas as pd
 
+from trainmark.importers import events, mlperf, timm, trainer
 from trainmark.importers.delimited import read_delimited
-from trainmark.importers.settings import Columns
+from trainmark.importers.scalars import read_scalars
+from trainmark.importers.settings import Columns, Settings
 from trainmark.importers.structured import read_json, read_pickle
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import read_at_most
@@ -38,8 +41,21 @@ class Format:
 # The first that fits reads the file. If none does, it is a table in text.
 FORMATS = [
     Format((".pkl", ".pickle"), rb"\x80", read_pickle),
+    Format((), trainer.START, trainer.read_trainer_state),
+    Format((), mlperf.START, mlperf.read_mlperf),
+    Format((), timm.START, timm.read_timm),
     Format((".json",), r"\s*(\{|\[\s*\{)", read_json),
 ]
+
+
+def read_source(path: Path, settings: Settings) -> tuple[pd.DataFrame, str]:
+    """The table, and a digest of what it was read from. A run's events may fill several files."""
+    if not events.holds_events(path):
+        content = read_content(path)
+        table = read_table(content, path.suffix, settings.column)
+        return table, hashlib.sha256(content).hexdigest()
+    run = events.read_run(path)
+    return read_scalars(run, settings), run.digest
 
 
 def read_content(path: Path) -> bytes:
@@ -58,7 +74,8 @@ def read_content(path: Path) -> bytes:
 def read_table(content: bytes, suffix: str, chosen: Columns) -> pd.DataFrame:
     """Values as the file has them, by their place in it, such as "line 7".
 
-    Its `attrs` hold the `layout`, `notes` on what was left out, and any dates.
+    Its `attrs` hold the `layout`, `notes` on what was left out, and any dates. They may hold
+    `warnings`, settings that the file has `stated`, and others that are `assumed` for its format.
     """
     for start, what in _OTHER_FORMATS.items():
         if content.startswith(start):

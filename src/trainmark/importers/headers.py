@@ -1,23 +1,49 @@
 """Which quantity a column's header stands for."""
 
 import re
+from collections.abc import Iterable
 
 from trainmark.importers.settings import Columns
 from trainmark.spec.errors import UserError, suggestion
 
+HELD_OUT = ("val_loss", "val_accuracy")
+TIMES = ("epoch_s", "hours")
+
 _ACCURACY = "(acc|accuracy|(sparse)?categoricalaccuracy|binaryaccuracy)(percent|pct)?"
-_HELD_OUT = "(val|valid|validation|test)"
-_PATTERNS = {
-    "epoch": "epochs?",
-    "epoch_s": "(epoch|train|training)?(times?|duration|elapsed)(s|sec|secs|seconds)?"
-    "|(epoch)?(secs?|seconds)",
-    "hours": "hours",
-    "learning_rate": "lr|learningrate",
-    "loss": "(train|training)?loss",
-    "accuracy": f"(train|training)?{_ACCURACY}",
-    "val_loss": f"{_HELD_OUT}loss",
-    "val_accuracy": f"{_HELD_OUT}{_ACCURACY}|top1acc(uracy)?",
-}
+_SPLIT = "(val|valid|validation|test)"
+_ANY_ACCURACY = f"({_ACCURACY}|multiclassaccuracy|top1(acc|accuracy)?|acc(top)?1)"
+_ANY_SPLIT = f"({_SPLIT}|eval|evaluation)"
+_TRAIN = "(train|training)"
+# From the plainest names down. Of two columns for one quantity, the plainer name is read.
+_RANKS = [
+    {
+        "epoch": "epochs?",
+        "epoch_s": "(epoch|train|training)?(times?|duration|elapsed)(s|sec|secs|seconds)?"
+        "|(epoch)?(secs?|seconds)",
+        "hours": "hours",
+        "learning_rate": "lr|learningrate",
+        "loss": f"{_TRAIN}?loss",
+        "accuracy": f"{_TRAIN}?{_ACCURACY}",
+        "val_loss": f"{_SPLIT}loss",
+        "val_accuracy": f"{_SPLIT}{_ACCURACY}|top1acc(uracy)?",
+    },
+    {
+        "learning_rate": f"{_TRAIN}(lr|learningrate)",
+        "loss": f"{_TRAIN}?(lossepoch|epochloss)|loss{_TRAIN}",
+        "accuracy": f"{_TRAIN}{_ANY_ACCURACY}(epoch)?|{_ACCURACY}epoch|{_ANY_ACCURACY}{_TRAIN}",
+        "val_loss": f"{_ANY_SPLIT}loss(epoch)?|loss{_ANY_SPLIT}",
+        "val_accuracy": f"{_ANY_SPLIT}{_ANY_ACCURACY}(epoch)?|{_ANY_ACCURACY}{_ANY_SPLIT}",
+    },
+    {"loss": f"{_TRAIN}?lossstep", "accuracy": f"{_TRAIN}?{_ACCURACY}step"},
+]
+_PATTERNS = [
+    (rank, quantity, re.compile(pattern))
+    for rank, patterns in enumerate(_RANKS)
+    for quantity, pattern in patterns.items()
+]
+# Lightning's LearningRateMonitor: `lr-Adam`, or `lr-Adam/pg1` for each group of parameters.
+_MONITOR = re.compile(r"lr-[A-Z]\w*(-\d+)?(/\w+)?")
+_STEP = re.compile(r"(trainer)?(global)?(step|iter|iteration)|batch(idx|index)?")
 
 
 def plain(header: str) -> str:
@@ -25,28 +51,49 @@ def plain(header: str) -> str:
     return re.sub(r"[\W_]+", "", header.casefold())
 
 
+def counts_steps(header: str) -> bool:
+    return bool(_STEP.fullmatch(plain(header)))
+
+
+def names_the_split(header: str) -> bool:
+    """Such a column says whether its row is of training or of validation."""
+    return plain(header) in ("phase", "split", "mode", "stage", "set", "subset")
+
+
 def quantity_of(header: str, chosen: Columns) -> str | None:
-    stated = chosen.model_dump(exclude_none=True)
-    for quantity, name in stated.items():
-        if plain(name) == plain(header):
-            return quantity
+    return _ranked(header, chosen)[1]
+
+
+def _ranked(header: str, chosen: Columns) -> tuple[int, str | None]:
+    name = plain(header)
+    for quantity, stated in vars(chosen).items():
+        if stated is not None and plain(stated) == name:
+            return 0, quantity
     # Without its underscore, trainmark's own `epoch_s` would read as `epochs`.
-    name = "epochseconds" if re.fullmatch(r"\W*epoch[\W_]+s\W*", header, re.I) else plain(header)
-    found = next((q for q, pattern in _PATTERNS.items() if re.fullmatch(pattern, name)), None)
-    return None if found in stated else found
+    if re.fullmatch(r"\W*epoch[\W_]+s\W*", header, re.I):
+        name = "epochseconds"
+    found = [(rank, quantity) for rank, quantity, pattern in _PATTERNS if pattern.fullmatch(name)]
+    if _MONITOR.fullmatch(header):
+        found.append((len(_RANKS), "learning_rate"))
+    return found[0] if found and getattr(chosen, found[0][1]) is None else (0, None)
 
 
-def match_headers(headers: list[str], chosen: Columns) -> dict[str, int]:
-    """The position of each quantity's column."""
+def match_headers(
+    headers: list[str], chosen: Columns, others: Iterable[str] = ()
+) -> dict[str, int]:
+    """The position of each quantity's column. `others` are names to suggest for a wrong one."""
     positions: dict[str, int] = {}
-    for position, header in enumerate(headers):
-        quantity = quantity_of(header, chosen)
-        if quantity and (first := positions.setdefault(quantity, position)) != position:
+    ranks = [_ranked(header, chosen) for header in headers]
+    for position, (rank, quantity) in sorted(enumerate(ranks), key=lambda each: each[1][0]):
+        if not quantity or (first := positions.setdefault(quantity, position)) == position:
+            continue
+        # Of several optimizers or groups of parameters, the first stands for all.
+        if ranks[first][0] == rank < len(_RANKS):
             raise UserError(
-                f"both '{headers[first]}' and '{header}' could be its {quantity}. Remove one, or "
-                f"choose with --set column.{quantity}=NAME."
+                f"both '{headers[first]}' and '{headers[position]}' could be its {quantity}. "
+                f"Remove one, or choose with --set column.{quantity}=NAME."
             )
     for quantity, name in chosen.model_dump(exclude_none=True).items():
         if quantity not in positions:
-            raise UserError(f"it has no column '{name}'. {suggestion(name, headers)}")
+            raise UserError(f"it has no column '{name}'. {suggestion(name, [*headers, *others])}")
     return positions

@@ -1,19 +1,23 @@
 """From a table as it was saved to a record's history: seconds, fractions, one entry an epoch."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, TypeAlias
 
 import pandas as pd
 
-from trainmark.importers.headers import match_headers, plain
-from trainmark.importers.numbers import decimal_mark, has_percent_sign, parse_number
+from trainmark.importers.headers import TIMES, match_headers, plain
+from trainmark.importers.numbers import decimal_mark, has_percent_sign, number_at
 from trainmark.importers.settings import Settings
+from trainmark.importers.step_rows import with_epoch_rows
+from trainmark.importers.sweeps import refuse_runs
+from trainmark.importers.times import MAX_EPOCHS, check_length, may_be_a_clock
 from trainmark.records.record import History
 from trainmark.spec.errors import UserError
 
-MAX_EPOCHS = 100_000
+__all__ = ["MAX_EPOCHS", "Imported", "Values", "history_of"]
+
 _LONGEST_EPOCH_S = 10**8  # three years: anything above is a timestamp
 _LARGEST = Decimal("1e300")
 Values = dict[int, Decimal]  # by epoch, from 1
@@ -26,14 +30,23 @@ class Imported:
     diverged: bool
     warnings: list[str]
     left_out: list[str]
+    remarks: list[str] = field(default_factory=list)
 
 
 def history_of(table: pd.DataFrame, settings: Settings) -> Imported:
-    positions = match_headers(list(table.columns), settings.column)
-    if len(table) > MAX_EPOCHS:
-        raise UserError(f"it has over {MAX_EPOCHS:,} epochs, the limit. Import a part of it.")
+    if table.attrs.get("short_rows") and not settings.short_rows:
+        raise UserError(table.attrs["short_rows"])
+    if not settings.one_run:
+        refuse_runs(table, settings.column)
+    table = with_epoch_rows(table, settings.for_file(table.attrs))
+    asked, settings = settings, settings.for_file(table.attrs)
+    notes, warnings = list(table.attrs["notes"]), list(table.attrs.get("warnings", []))
+    positions = match_headers(list(table.columns), settings.column, notes)
+    if settings.times == "ignore":
+        positions = {name: n for name, n in positions.items() if name not in TIMES}
+    check_length(len(table))
     mark = decimal_mark(table.to_numpy()[:, list(positions.values())].flat, settings.decimal)
-    places = _places(table, positions, mark, settings)
+    places = _places(table, positions, mark, settings, notes, restarts=bool(asked.resumed))
     rows = table.loc[list(places.values())].set_index([pd.Index(places)], append=True)
     columns = {name: rows.iloc[:, n] for name, n in positions.items() if name != "epoch"}
     given = {name: _numbers(column, mark) for name, column in columns.items()}
@@ -47,9 +60,10 @@ def history_of(table: pd.DataFrame, settings: Settings) -> Imported:
     for name in ("accuracy", "val_accuracy"):
         if name in columns:
             found[name] = _fractions(columns[name], found[name], settings)
-    warnings = []
-    if timed := next((name for name in ("epoch_s", "hours") if name in columns), None):
-        seconds = _seconds(columns[timed], found[timed], settings, in_hours=timed == "hours")
+    if timed := next((name for name in TIMES if name in columns), None):
+        seconds = _seconds(
+            columns[timed], found[timed], settings, warnings, in_hours=timed == "hours"
+        )
         if seconds.keys() - found[timed].keys():
             warnings.append("Its file skips epochs, so the time between rows is spread evenly.")
         found["epoch_s"] = seconds
@@ -58,20 +72,17 @@ def history_of(table: pd.DataFrame, settings: Settings) -> Imported:
         name: [float(found[name][e]) if e in found.get(name, ()) else None for e in epochs]
         for name in vars(History())
     }
+    if steps := table.attrs.get("steps"):
+        history["steps"] = [steps[0]] * (len(epochs) - 1) + [steps[1]]
+        warnings.append(f"Its log ends within an epoch, after {steps[1]} of {steps[0]} steps.")
     unused = [name for n, name in enumerate(table.columns) if name and n not in positions.values()]
-    return Imported(History(**history), diverged, warnings, [*unused, *table.attrs["notes"]])
-
-
-def _number(value: object, place: str, header: object, mark: str | None) -> Decimal | None:
-    try:
-        return parse_number(value, mark)
-    except UserError as error:
-        raise UserError(f"{place}: {header} {error}") from error
+    remarks = table.attrs.get("remarks", [])
+    return Imported(History(**history), diverged, warnings, [*unused, *notes], remarks)
 
 
 def _numbers(column: Column, mark: str | None) -> Values:
     cells = zip(column.index, column, strict=True)
-    numbers = {epoch: _number(value, place, column.name, mark) for (place, epoch), value in cells}
+    numbers = {epoch: number_at(value, place, column.name, mark) for (place, epoch), value in cells}
     return {epoch: number for epoch, number in numbers.items() if number is not None}
 
 
@@ -85,31 +96,49 @@ def _finite(number: Decimal) -> bool:
 
 
 def _places(
-    table: pd.DataFrame, positions: dict[str, int], mark: str | None, settings: Settings
+    table: pd.DataFrame,
+    positions: dict[str, int],
+    mark: str | None,
+    settings: Settings,
+    notes: list[str],
+    *,
+    restarts: bool,
 ) -> dict[int, str]:
-    """Where in the file each epoch is."""
+    """Where in the file each epoch is. Only with `restarts` may a run resume at its first."""
     if "epoch" not in positions or table.empty:
         return dict(enumerate(table.index, 1))
     values = dict(zip(table.index, table.to_numpy().tolist(), strict=True))
     rows: dict[int, str] = {}
     for place, row in values.items():
-        epoch = _number(row[positions["epoch"]], place, "the epoch", mark)
+        epoch = number_at(row[positions["epoch"]], place, "the epoch", mark)
         if epoch is None or not (_finite(epoch) and 0 <= epoch <= MAX_EPOCHS and epoch % 1 == 0):
             raise UserError(
                 f"{place}: the epoch is {str(row[positions['epoch']])!r}. It must be a "
                 f"whole number from 0 to {MAX_EPOCHS:,}; keep only the rows that end an epoch."
             )
-        if values[earlier := rows.setdefault(int(epoch), place)] != row:
+        if values[earlier := rows.setdefault(int(epoch), place)] == row:
+            continue
+        if not (restarts or (settings.resumed and epoch != next(iter(rows)))):
             raise UserError(
-                f"epoch {epoch} is on {earlier} and again on {place}, as when a log "
-                "is appended to. Put each run in a file of its own, or remove the repeated rows."
+                f"epoch {epoch} is on {earlier} and again on {place}, as when a log is appended "
+                "to. Put each run in a file of its own. If one run was resumed there, add "
+                "--set resumed=true to keep the later rows."
             )
+        lost = [rows.popitem()[1]]
+        while lost[-1] != earlier:
+            lost.append(rows.popitem()[1])
+        notes.append(
+            f"{' to '.join(dict.fromkeys([earlier, lost[0]]))} (done again after resuming)"
+        )
+        rows[int(epoch)] = place
     cumulative = "hours" in positions
     # An evaluation before any training is not an epoch.
     from_zero = cumulative and {0, 1} <= rows.keys()
-    if from_zero and not _number(values[rows[0]][positions["hours"]], rows[0], "hours", mark):
+    if from_zero and not number_at(values[rows[0]][positions["hours"]], rows[0], "hours", mark):
         del rows[0]
     first = settings.epochs_from
+    if first is None and min(rows) > 1:
+        first = table.attrs.get("counts_from")
     if first is None and min(rows) > 1 and not cumulative:
         raise UserError(
             f"its first epoch is {min(rows)}, so it cannot be told where its count starts. Add "
@@ -124,7 +153,7 @@ def _fractions(column: Column, values: Values, settings: Settings) -> Values:
     bare = {epoch: value for epoch, value in values.items() if not signed[epoch]}
     percent = settings.accuracy == "percent"
     if bare and not settings.accuracy:
-        said = "%" in header or plain(header).startswith("top1")
+        said = "%" in header or plain(header).startswith(("top1", "evaltop1"))
         percent = max(bare.values()) > 1
         # A percentage is rarely below 1 for long, nor a fraction ever above it.
         doubtful = sum(0 < value <= 1 for value in bare.values()) * 2 > len(bare)
@@ -140,32 +169,34 @@ def _fractions(column: Column, values: Values, settings: Settings) -> Values:
     return fractions
 
 
-def _seconds(column: Column, values: Values, settings: Settings, *, in_hours: bool) -> Values:
+def _seconds(
+    column: Column, values: Values, settings: Settings, warnings: list[str], *, in_hours: bool
+) -> Values:
     header = str(column.name)
     times = {epoch: value * (3600 if in_hours else 1) for epoch, value in values.items()}
     for epoch, time in times.items():
         if not 0 < time < _LONGEST_EPOCH_S:
             raise _wrong(column, epoch, "which is not a duration. Correct it, or leave it empty.")
-    ordered = list(times.values())
-    rising = all(before < after for before, after in itertools.pairwise(ordered))
     kind = settings.times or ("cumulative" if in_hours else None)
-    if kind is None and (plain(header) == "times" or "epoch" in plain(header)):
-        kind = "each"
-    if kind is None and rising and len(ordered) > 2 and ordered[-1] > ordered[0] * Decimal("1.5"):
+    if kind is None and may_be_a_clock(header, times):
         raise UserError(
-            f"its {header} only rises, so it may be the time of each epoch or the time "
+            f"its {header} rises like a clock, so it may be the time of each epoch or the time "
             "so far. Add --set times=each or --set times=cumulative."
         )
     if kind != "cumulative":
         return times
     each: Values = {}
     for (start, before), (end, after) in itertools.pairwise([(0, Decimal(0)), *times.items()]):
+        if after < before and settings.times:
+            warnings.append(f"Its clock starts again at epoch {end}, as after resuming.")
+            before = Decimal(0)
         if after <= before:
             raise _wrong(
                 column,
                 end,
                 "no more than before it, yet it should be the time so far. Save it with more "
-                "digits, or add --set times=each if it is the time of each epoch.",
+                "digits, or add --set times=each if it is the time of each epoch, or "
+                "--set times=cumulative if its clock started again.",
             )
         each |= dict.fromkeys(range(start + 1, end + 1), (after - before) / (end - start))
     return each

@@ -9,7 +9,7 @@ from trainmark.spec.errors import UserError
 
 _MISSING = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "<na>", "none", "null"}
 _NOT_FINITE = {"nan", "inf", "infinity"}
-_NUMBER = re.compile(r"([-+]?)([0-9.,]*[0-9][0-9.,]*)(e[-+]?[0-9]{1,3})?(%?)")
+_NUMBER = re.compile(r"([-+]?)([.,]*[0-9][0-9.,]*)(e[-+]?[0-9]{1,3})?(%?)")
 # 1,234 is a thousand and more in one country, and one and a bit in the next.
 _TWO_READINGS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _MARKS = {"point": ".", "comma": ","}
@@ -49,6 +49,13 @@ def decimal_mark(values: Iterable[object], stated: str | None) -> str | None:
         return "."
     evident = set(filter(None, map(_evident_mark, digits)))
     return evident.pop() if len(evident) == 1 else None
+
+
+def number_at(value: object, place: str, header: object, mark: str | None) -> Decimal | None:
+    try:
+        return parse_number(value, mark)
+    except UserError as error:
+        raise UserError(f"{place}: {header} {error}") from error
 
 
 def parse_number(value: object, mark: str | None) -> Decimal | None:

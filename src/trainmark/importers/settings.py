@@ -1,6 +1,7 @@
 """What `--set` says about the files, and what a file's own name says."""
 
 import re
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -69,10 +70,21 @@ class Settings(Axes):
     includes_evaluation: bool | None = None
     decimal: Word[Literal["point", "comma"]] | None = None
     accuracy: Word[Literal["fraction", "percent"]] | None = None
-    times: Word[Literal["each", "cumulative"]] | None = None
+    times: Word[Literal["each", "cumulative", "ignore"]] | None = None
     epochs_from: Annotated[int, Field(ge=0, le=1)] | None = None
     column: Columns = Field(default_factory=Columns)
     baseline: Axes = Field(default_factory=Axes)
+    steps_per_epoch: Count | None = None
+    resumed: bool | None = None
+    one_run: bool = False
+    short_rows: Word[Literal["pad"]] | None = None
+
+    def for_file(self, attrs: Mapping[Hashable, Any]) -> "Settings":
+        """What a file states comes before --set, and what its format suggests comes after."""
+        assumed = attrs.get("assumed", {}).items()
+        unset = {key: value for key, value in assumed if key not in self.model_fields_set}
+        ignored = {"times": "ignore"} if self.times == "ignore" else {}
+        return self.model_copy(update=unset | attrs.get("stated", {}) | ignored)
 
 
 def parse_settings(pairs: list[str]) -> Settings:

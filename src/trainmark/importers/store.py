@@ -2,30 +2,32 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from trainmark.analysis.labels import one_line
 from trainmark.analysis.load import plain_manifest
-from trainmark.importers.formats import read_content, read_table
+from trainmark.importers.copies import Copies
+from trainmark.importers.formats import read_source
 from trainmark.importers.history import history_of
 from trainmark.importers.settings import Settings, from_name, spec_of
 from trainmark.records.manifest import Entry, Manifest, read_manifest
 from trainmark.records.read import current
-from trainmark.records.record import History, Machine, Origin, Record
+from trainmark.records.record import Machine, Origin, Record
 from trainmark.records.write import store
-from trainmark.spec.errors import UserError
+from trainmark.spec.errors import UserError, counted
 from trainmark.spec.paths import StudyFolder
 
 Shelved = dict[str, list[Record]]
 
 
-def read_history(path: Path, settings: Settings) -> tuple[Record, list[str]]:
+def read_history(path: Path, given: Settings) -> tuple[Record, list[str]]:
     """The record, and what to tell the user about it."""
     try:
-        content = read_content(path)
-        table = read_table(content, path.suffix, settings.column)
-        imported, spec = history_of(table, settings), spec_of(path, settings)
+        table, digest = read_source(path, given)
+        settings = given.for_file(table.attrs)
+        imported, spec = history_of(table, given), spec_of(path, settings)
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
     named = from_name(path)
@@ -41,8 +43,8 @@ def read_history(path: Path, settings: Settings) -> tuple[Record, list[str]]:
         warnings=imported.warnings,
         machine=Machine(hardware=settings.hardware),
         origin=Origin(
-            file=one_line(path.name),
-            digest=hashlib.sha256(content).hexdigest(),
+            file=one_line(path.absolute().name),
+            digest=digest,
             layout=table.attrs["layout"],
             first_epoch_compiles=settings.first_epoch_compiles,
             includes_evaluation=True if named else settings.includes_evaluation,
@@ -50,43 +52,61 @@ def read_history(path: Path, settings: Settings) -> tuple[Record, list[str]]:
         history=imported.history,
     )
     remarks = [f"Left out: {', '.join(imported.left_out)}."] if imported.left_out else []
-    if overruled := [axis for axis in named if getattr(settings, axis) not in (None, named[axis])]:
+    if overruled := [axis for axis in named if getattr(given, axis) not in (None, named[axis])]:
         remarks.append(f"Its name sets its {' and '.join(overruled)}; rename it to use --set.")
-    return record, remarks
+    batch, mean = spec.cell.batch, table.attrs.get("mean_batch")
+    if not named and given.batch not in (None, batch):
+        remarks.append(
+            f"It states a batch of {batch}, which is used instead of --set batch={given.batch}."
+        )
+    elif mean and not 0.9 <= batch / mean <= 1.25:  # the last batch of an epoch may be short
+        remarks.append(f"It averages {mean:.0f} samples per step; check that its batch is {batch}.")
+    return record, [*remarks, *imported.remarks, *imported.warnings]
 
 
-def add_record(record: Record, folder: StudyFolder, shelved: Shelved, settings: Settings) -> str:
-    siblings = shelved.setdefault(record.spec.key, [])
-    alike = [other for other in current(siblings) if other.machine == record.machine]
-    name, epochs = record.spec.cell.name, len(record.history.steps)
-    if any(_begins_with(other.history, record.history) for other in alike):
-        return f"already imported as {name}; nothing added."
-    shorter = [other for other in alike if _begins_with(record.history, other.history)]
-    repeat = settings.repeat
-    if repeat is None:
-        following = max((other.spec.repeat + 1 for other in siblings), default=0)
-        repeat = shorter[0].spec.repeat if shorter else following
-    record = replace(
-        record, spec=replace(record.spec, repeat=repeat), supersedes=[other.id for other in shorter]
-    )
-    store(folder, record)
-    outcome = f"{name}, repeat {repeat}, {epochs} epoch{'s' * (epochs != 1)}."
-    if shorter:
-        outcome += " It replaces a shorter copy of the same history."
-    for key, records in shelved.items():
-        if twin := next((other for other in records if other.history == record.history), None):
-            path = folder.runs / key / f"{twin.spec.repeat}-{twin.id}.json"
+class Shelving:
+    """Adds records to a folder. What it holds is indexed once, so no addition searches it."""
+
+    def __init__(self, folder: StudyFolder, shelved: Shelved) -> None:
+        self._folder = folder
+        self._copies: dict[tuple[str, str], Copies] = defaultdict(Copies)
+        self._next_repeat: dict[str, int] = defaultdict(int)
+        self._paths: dict[str, Path] = {}  # by history, the first that has it
+        for key, records in shelved.items():
+            kept = {record.id for record in current(records)}
+            for record in records:
+                self._index(key, record, counts=record.id in kept)
+
+    def add(self, record: Record, repeat: int | None) -> str:
+        key, name = record.spec.key, record.spec.cell.name
+        copies = self._copies[key, repr(record.machine)]
+        if copies.holds(record):
+            return f"already imported as {name}; nothing added."
+        shorter = copies.take_lesser(record)
+        if repeat is None:
+            repeat = shorter[0].spec.repeat if shorter else self._next_repeat[key]
+        replaced = [other.id for other in shorter]
+        record = replace(record, spec=replace(record.spec, repeat=repeat), supersedes=replaced)
+        store(self._folder, record)
+        outcome = f"{name}, repeat {repeat}, {counted(len(record.history.steps), 'epoch')}."
+        if shorter:
+            outcome += " It replaces a shorter copy of the same history."
+        if twin := self._paths.get(repr(record.history)):
             outcome += (
-                f" The same history is also {path}. If that was a mistake, delete it and its "
+                f" The same history is also {twin}. If that was a mistake, delete it and its "
                 "cell in study.json."
             )
-    siblings.append(record)
-    return outcome
+        self._index(key, record, counts=True)
+        return outcome
 
-
-def _begins_with(history: History, start: History) -> bool:
-    epochs = len(start.steps)
-    return all(getattr(history, name)[:epochs] == column for name, column in vars(start).items())
+    def _index(self, key: str, record: Record, *, counts: bool) -> None:
+        repeat = record.spec.repeat
+        self._next_repeat[key] = max(self._next_repeat[key], repeat + 1)
+        if record.origin:
+            path = self._folder.runs / key / f"{repeat}-{record.id}.json"
+            self._paths.setdefault(repr(record.history), path)
+            if counts:
+                self._copies[key, repr(record.machine)].add(record)
 
 
 def manifest_with(

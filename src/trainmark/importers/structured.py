@@ -11,6 +11,7 @@ import pandas as pd
 from trainmark.data.pickles import load_plain
 from trainmark.importers.headers import plain, quantity_of
 from trainmark.importers.settings import Columns
+from trainmark.importers.sweeps import is_needed
 from trainmark.spec.errors import UserError
 
 _EXPECTED = "Save a mapping from names to lists with one value an epoch, as History.history is."
@@ -21,8 +22,12 @@ def read_pickle(content: bytes, chosen: Columns) -> pd.DataFrame:
 
 
 def read_json(text: str, chosen: Columns) -> pd.DataFrame:
+    return _table("json", load_json(text), chosen)
+
+
+def load_json(text: str) -> Any:
     try:
-        stored = json.loads(text, object_pairs_hook=_without_duplicates)
+        return json.loads(text, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
         raise UserError(
             f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}). "
@@ -32,7 +37,6 @@ def read_json(text: str, chosen: Columns) -> pd.DataFrame:
         raise UserError(
             f"it is nested too deeply, or has an endless number. {_EXPECTED}"
         ) from error
-    return _table("json", stored, chosen)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -47,13 +51,13 @@ def _table(layout: str, stored: Any, chosen: Columns) -> pd.DataFrame:
         stored = stored["history"]
     if isinstance(stored, list) and all(isinstance(row, dict) for row in stored):
         names = dict.fromkeys(name for row in stored for name in row)
-        wanted = {name for name in names if quantity_of(str(name), chosen)}
+        wanted = {name for name in names if is_needed(str(name), chosen)}
         stored = {
             name: [row.get(name) for row in stored] if name in wanted else [] for name in names
         }
     if not isinstance(stored, dict):
         raise UserError(f"it holds a {type(stored).__name__}. {_EXPECTED}")
-    columns, dates, notes = {}, {}, []
+    columns, others, dates, notes = {}, {}, {}, []
     for key, value in stored.items():
         name = str(key)
         if plain(name) in ("trainbegin", "trainend"):
@@ -61,7 +65,7 @@ def _table(layout: str, stored: Any, chosen: Columns) -> pd.DataFrame:
         elif quantity_of(name, chosen) and (values := _listed(value)):
             columns[name] = values
         else:
-            notes.append(name)
+            others[name] = _listed(value) if is_needed(name, chosen) else None
     lengths = {len(values): name for name, values in columns.items()}
     if len(lengths) > 1:
         found = " and ".join(f"'{name}' has {length}" for length, name in lengths.items())
@@ -69,6 +73,11 @@ def _table(layout: str, stored: Any, chosen: Columns) -> pd.DataFrame:
             f"its lists differ in length: {found} values, so their epochs cannot be told. "
             "Put null at the epochs where a value was not measured."
         )
+    for name, listed in others.items():
+        if listed and len(listed) in lengths:
+            columns[name] = listed
+        else:
+            notes.append(name)
     table = pd.DataFrame(columns, dtype=object).rename(lambda row: f"entry {row + 1}")
     table.attrs.update(dates, layout=layout, notes=notes)
     return table
