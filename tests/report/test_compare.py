@@ -172,3 +172,17 @@ def test_many_noisy_cells_of_an_unchanged_study_rarely_raise_an_alarm():
     # With no allowance for 40 cells, about one comparison in three would.
     alarms = sum(compare(side("old"), side("new"), 0.1).exit_status == 1 for _ in range(40))
     assert alarms <= 3
+
+
+def test_rows_of_one_cell_are_matched_by_hardware_and_the_rest_in_order():
+    def side(*models):
+        rows = []
+        for model in models:
+            runs = tuple(map(measure, scaled(1)))
+            spec = runs[0].record.spec
+            rows.append(CellRuns(spec.cell, spec.key, spec.shape, "ok", "", model, runs))
+        return Results(Manifest(name="study"), rows, [], [], [])
+
+    cells = compare(side("a", "b", "c", "d"), side("e", "c", "b"), 5).cells
+    pairs = [(cell.old.hardware, cell.new and cell.new.hardware) for cell in cells]
+    assert pairs == [("b", "b"), ("c", "c"), ("a", "e"), ("d", None)]

@@ -1,6 +1,7 @@
 """Whether any cell of a study has become slower, or is lost."""
 
 from dataclasses import dataclass, field
+from itertools import compress, product
 from typing import Literal
 
 from trainmark.analysis.compare_changes import changes
@@ -77,19 +78,27 @@ def _matched(old: list[CellRuns], new: list[CellRuns]) -> list[Pair]:
     olds, news = (grouped((row.cell, row) for row in rows) for rows in (old, new))
     pairs: list[Pair] = []
     for cell in olds | news:
-        before, after = olds[cell], news[cell]
-        while before and after:
-            one, other = max(((a, b) for a in before for b in after), key=_likeness)
-            before.remove(one)
-            after.remove(other)
-            pairs.append((one, other))
-        pairs += [*((row, None) for row in before), *((None, row) for row in after)]
+        pairs += _most_alike(olds[cell], news[cell])
     return [pair for pair in pairs if any(map(_is_ok, pair))]
 
 
-def _likeness(pair: tuple[CellRuns, CellRuns]) -> tuple[bool, ...]:
-    old, new = pair
-    return old.imported == new.imported, old.hardware == new.hardware, old.key == new.key
+def _most_alike(old: list[CellRuns], new: list[CellRuns]) -> list[Pair]:
+    """Each pass asks less of a pair than the one before, and gives up the last trait first."""
+    traits = {row: (row.imported, row.hardware, row.key) for row in [*old, *new]}
+    pairs: list[Pair] = []
+    for asked in product([True, False], repeat=3):
+        if not (old and new):
+            break
+        kind = {row: tuple(compress(own, asked)) for row, own in traits.items()}
+        waiting = grouped((kind[row], row) for row in reversed(new))
+        found = {row: waiting[kind[row]].pop() for row in old if waiting[kind[row]]}
+        taken = set(found.values())
+        old, new = (
+            [row for row in old if row not in found],
+            [row for row in new if row not in taken],
+        )
+        pairs += found.items()
+    return [*pairs, *((row, None) for row in old), *((None, row) for row in new)]
 
 
 def _without_copies(pairs: list[Pair]) -> tuple[list[Pair], list[str]]:
@@ -97,8 +106,8 @@ def _without_copies(pairs: list[Pair]) -> tuple[list[Pair], list[str]]:
     kept: list[Pair] = []
     notes: list[str] = []
     for old, new in pairs:
-        earlier = [run.record for run in old.counted] if old else []
-        if not new or not any(run.record in earlier for run in new.counted):
+        earlier = {run.record.id: run.record for run in old.counted} if old else {}
+        if not new or all(earlier.get(run.record.id) != run.record for run in new.counted):
             kept.append((old, new))
         elif new.imported and len(notes) + 1 < len(pairs):
             notes.append(f"{new.name} is left out: the same history is imported into both.")
