@@ -4,7 +4,16 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import audit_rates, false_alarms, memory, overhead, scale, slowdown, step_time
+from benchmarks import (
+    audit_rates,
+    false_alarms,
+    growth,
+    memory,
+    overhead,
+    scale,
+    slowdown,
+    step_time,
+)
 from benchmarks.harness import Bench
 
 BENCHMARKS = {
@@ -12,6 +21,7 @@ BENCHMARKS = {
     "overhead": overhead.run,
     "memory": memory.run,
     "scale": scale.run,
+    "growth": growth.run,
     "false-alarms": false_alarms.run,
     "audit-rates": audit_rates.run,
     "slowdown": slowdown.run,

@@ -36,6 +36,7 @@ OWN = {
     "resnet50": {"source": "keras.applications.ResNet50"},
     "transformer": {"source": "transformer", "args": {"depth": 2, "width": 64}},
 }
+DEVICES = {"cpu": {"kind": "cpu", "onednn": True}}  # or bfloat16 convolutions take minutes
 BATCH = 16
 # The factor on the gradient of each half of the batch.
 FAULTS = {
@@ -53,7 +54,7 @@ def run(bench: Bench) -> None:
         grid = {"network": network, "device": "cpu", "batch": BATCH}
         grid |= {"precision": ["float32", "mixed_bfloat16"]}
         settings = {"dataset": NETWORKS[network], "grid": grid, "steps": 1}
-        study = bench.configure(settings, datasets=DATA, networks=OWN)
+        study = bench.configure(settings, datasets=DATA, networks=OWN, devices=DEVICES)
         exact, low = (_trials(job, bench.rounds) for job in bench.jobs(study))
         counts = []
         for fault in FAULTS:

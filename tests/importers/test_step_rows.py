@@ -98,7 +98,7 @@ EPOCHS = ["0,4.5,4.1,0.8,5.5,0.1\n", "1,3.5,3.1,20.5,50,0.1\n", "2,2.5,2.1,45.25
     "text",
     [
         TIMM + "".join(EPOCHS),
-        "".join(TIMM + row for row in EPOCHS),
+        TIMM.upper() + TIMM.join(EPOCHS),
         TIMM + "".join(EPOCHS[:2]) + "2,9,9,9,9,0.1\n3,8,8,8,8,0.1\n" + TIMM + EPOCHS[2],
         TIMM + EPOCHS[0] + "1,3.5,0.1\n" + EPOCHS[2],
         "epoch,train_loss,lr\n0,4.5,0.1\n1,3.5,0.1\n" + EPOCHS[2],

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from trainmark.importers.headers import quantity_of
+from trainmark.importers.headers import plain, quantity_of
 from trainmark.importers.numbers import looks_numeric
 from trainmark.importers.settings import Columns
 from trainmark.importers.sweeps import is_needed
@@ -141,7 +141,10 @@ def _header(lines: list[str], chosen: Columns) -> tuple[int, str]:
 def _has_content(fields: list[str], headers: list[str]) -> bool:
     """Not a blank line, a comment, a rule, or the header again where two logs were joined."""
     drawn = all(set(field) <= set("-=:+") for field in fields)
-    return not (drawn or fields[0].startswith("#") or fields == headers)
+    again = len(fields) == len(headers) and all(
+        plain(field) == plain(header) for field, header in zip(fields, headers, strict=True)
+    )
+    return not (drawn or again or fields[0].startswith("#"))
 
 
 def _is_header(fields: list[str], chosen: Columns) -> bool:

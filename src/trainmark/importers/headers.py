@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from trainmark.importers.settings import Columns
 from trainmark.spec.errors import UserError, suggestion
@@ -42,7 +43,7 @@ _PATTERNS = [
     for quantity, pattern in patterns.items()
 ]
 # Lightning's LearningRateMonitor: `lr-Adam`, or `lr-Adam/pg1` for each group of parameters.
-_MONITOR = re.compile(r"lr-[A-Z]\w*(-\d+)?(/\w+)?")
+_MONITOR = re.compile(r"(lr-[A-Z]\w*|(?i:lr[-_ ](sgd|adamw?|rmsprop)))(-\d+)?(/\w+)?")
 _STEP = re.compile(r"(trainer)?(global)?(step|iter|iteration)|batch(idx|index)?")
 
 
@@ -65,17 +66,21 @@ def quantity_of(header: str, chosen: Columns) -> str | None:
 
 
 def _ranked(header: str, chosen: Columns) -> tuple[int, str | None]:
-    name = plain(header)
     for quantity, stated in vars(chosen).items():
-        if stated is not None and plain(stated) == name:
+        if stated is not None and plain(stated) == plain(header):
             return 0, quantity
-    # Without its underscore, trainmark's own `epoch_s` would read as `epochs`.
-    if re.fullmatch(r"\W*epoch[\W_]+s\W*", header, re.I):
-        name = "epochseconds"
-    found = [(rank, quantity) for rank, quantity, pattern in _PATTERNS if pattern.fullmatch(name)]
+    rank, found = _by_name(header)
+    return (rank, found) if found and getattr(chosen, found) is None else (0, None)
+
+
+@lru_cache(maxsize=4096)
+def _by_name(header: str) -> tuple[int, str | None]:
     if _MONITOR.fullmatch(header):
-        found.append((len(_RANKS), "learning_rate"))
-    return found[0] if found and getattr(chosen, found[0][1]) is None else (0, None)
+        return len(_RANKS), "learning_rate"
+    # Without its underscore, trainmark's own `epoch_s` would read as `epochs`.
+    name = "epochseconds" if re.fullmatch(r"\W*epoch[\W_]+s\W*", header, re.I) else plain(header)
+    found = ((rank, quantity) for rank, quantity, pattern in _PATTERNS if pattern.fullmatch(name))
+    return next(found, (0, None))
 
 
 def match_headers(

@@ -1,7 +1,6 @@
 """From entries at single steps to a table with one row per epoch."""
 
 import itertools
-import math
 from dataclasses import replace
 from statistics import fmean, median
 from typing import Any
@@ -11,6 +10,7 @@ import pandas as pd
 from trainmark.importers.entries import Entry, latest, places, with_epochs
 from trainmark.importers.headers import HELD_OUT, TIMES, match_headers, plain, quantity_of
 from trainmark.importers.settings import Columns, Settings
+from trainmark.importers.spans import clock_spans, logged_spans
 from trainmark.importers.times import SPREAD, Span, check_length, spread
 from trainmark.spec.errors import UserError
 
@@ -28,23 +28,12 @@ def by_epoch(
         columns = {quantity: name for quantity, name in columns.items() if quantity not in TIMES}
     wanted = set(columns.values())
     notes += [name for name in names if name not in wanted]
-    for entry in log:
-        if not (abs(entry.step) < 1e18 and (entry.epoch or 0) >= 0):
-            raise UserError(f"{entry.place}: its step or its epoch is impossible. Correct it.")
-        check_length(entry.epoch or 0)
-    if wanted and all(entry.epoch is None for entry in log):
-        log, progress = _counted(log, settings.steps_per_epoch), True
-    elif wanted:
-        rates = {name for name in names if quantity_of(name, Columns()) == "learning_rate"}
-        log = with_epochs(log, rates, notes)
-        progress = progress or any((entry.epoch or 0) % 1 for entry in log)
-    if progress:  # what is logged before the first step ends belongs to the first epoch
-        log = [entry if entry.epoch else replace(entry, epoch=1e-9) for entry in log]
-    end = log[-1] if spans and log else None
+    if wanted or spans:
+        log, progress = _placed(log, settings, notes, progress=progress)
     log = [replace(e, values={n: v for n, v in e.values.items() if n in wanted}) for e in log]
-    log = latest(
-        [e for e in log if e.values or (end and e.place == end.place)], settings.resumed, notes
-    )
+    # The last entry tells how far a timed run got, even if it holds nothing else.
+    kept = [entry for entry in log if entry.values or (spans and entry is log[-1])]
+    log = latest(kept, settings.resumed, notes)
     if not progress:
         log = _without_final_test(log, {columns.get(quantity) for quantity in HELD_OUT}, notes)
     epochs = {n: list(entries) for n, entries in itertools.groupby(log, lambda e: e.number)}
@@ -54,10 +43,10 @@ def by_epoch(
     name = next((columns[quantity] for quantity in TIMES if quantity in columns), None)
     timed = [entry for entry in log if name in entry.values]
     if name and (progress or len({entry.number for entry in timed}) < len(timed)):
-        _add_times(rows, name, _logged_spans(timed, name, settings, progress), attrs)
+        _add_times(rows, name, logged_spans(timed, name, settings, progress), attrs)
     elif not name and spans:
         _add_times(rows, settings.column.epoch_s or "epoch_s", spans, attrs)
-    elif not name and (clocked := _clock_spans(log, progress)):
+    elif not name and (clocked := clock_spans(log, progress)):
         _add_times(rows, "epoch_s", clocked, attrs)
         attrs["warnings"].append(_CLOCKED)
         attrs["assumed"]["includes_evaluation"] = True
@@ -78,6 +67,26 @@ def _columns(names: list[str], chosen: Columns) -> dict[str, str]:
     names = [n for n in names if "test" not in plain(n) or quantities[n] not in validated]
     positions = match_headers(names, chosen, quantities)
     return {quantity: names[n] for quantity, n in positions.items() if quantity != "epoch"}
+
+
+def _placed(
+    log: list[Entry], settings: Settings, notes: list[str], *, progress: bool
+) -> tuple[list[Entry], bool]:
+    """Every entry with its epoch, and whether those count progress."""
+    for entry in log:
+        if not (abs(entry.step) < 1e18 and (entry.epoch or 0) >= 0):
+            raise UserError(f"{entry.place}: its step or its epoch is impossible. Correct it.")
+        check_length(entry.epoch or 0)
+    if all(entry.epoch is None for entry in log):
+        log, progress = _counted(log, settings.steps_per_epoch), True
+    else:
+        names, usual = {name for entry in log for name in entry.values}, Columns()
+        rates = {name for name in names if quantity_of(name, usual) == "learning_rate"}
+        log = with_epochs(log, rates, notes)
+        progress = progress or any((entry.epoch or 0) % 1 for entry in log)
+    if progress:  # what is logged before the first step ends belongs to the first epoch
+        log = [entry if entry.epoch else replace(entry, epoch=1e-9) for entry in log]
+    return log, progress
 
 
 def _counted(log: list[Entry], steps_per_epoch: int | None) -> list[Entry]:
@@ -122,47 +131,6 @@ def _row(entries: list[Entry], columns: dict[str, str]) -> dict[str, float]:
             values, weights = zip(*(p for p in logged.values() if abs(p[0]) < 1e200), strict=True)
             row[name] = float(f"{fmean(values, weights):.15g}")
     return row
-
-
-def _between(entries: list[Entry], seconds: list[float], progress: bool) -> list[Span]:
-    ends = [entry.epoch or 0 for entry in entries]
-    begins = [0 if progress else ends[0] - 1, *ends]
-    return list(zip(begins, ends, seconds, strict=False))
-
-
-def _logged_spans(timed: list[Entry], name: str, settings: Settings, progress: bool) -> list[Span]:
-    if settings.times is None:
-        raise UserError(
-            f"its {name} is logged within epochs. Add --set times=cumulative if it is the time "
-            "so far, --set times=each if it is the time since the row before, or "
-            "--set times=ignore."
-        )
-    times = [entry.values[name] for entry in timed]
-    if settings.times == "cumulative":
-        times = [b - a if b >= a else b for a, b in itertools.pairwise([0, *times])]
-    return _between(timed, times, progress)
-
-
-def _clock_spans(log: list[Entry], progress: bool) -> list[Span]:
-    clocked = [entry for entry in log if entry.clock]
-    clocks = [entry.clock for entry in log if entry.clock]
-    if not clocks:
-        return []
-    pairs = list(itertools.pairwise([(math.nan, math.nan), *clocks]))
-    seconds = [now - (then if file == opened else opened) for (file, then), (opened, now) in pairs]
-    spans = _between(clocked, seconds, progress)
-    opening = [file != opened for (file, _), (opened, _) in pairs]
-    later = (span for span, first in zip(spans, opening, strict=True) if not first)
-    paces = [time / (end - begin) for begin, end, time in later if end > begin]
-    # A file that was opened late, or goes on from a checkpoint, did not see all the work before it.
-    least = median(paces) / 2 if paces else 0
-    within = not progress and len({entry.step for entry in clocked}) > len(
-        {e.number for e in clocked}
-    )
-    return [
-        (begin, end, math.nan if first and not within and time < least * (end - begin) else time)
-        for (begin, end, time), first in zip(spans, opening, strict=True)
-    ]
 
 
 def _add_times(
