@@ -43,7 +43,7 @@ import tomli_w
 from beside import WORD
 
 def build(input_shape, classes):
-    print(tomli_w.dumps({"extra": WORD}))
+    print(tomli_w.dumps({"extra": WORD, "read": open("conf/word.txt").read()}))
     layers = [keras.layers.Flatten(), keras.layers.Dense(classes)]
     return keras.Sequential([keras.Input(input_shape), *layers])
 """
@@ -180,6 +180,8 @@ def test_a_users_model_pictures_and_extra_package_reach_a_report(tmp_path):
         tmp_path, settings, MODEL_WITH_EXTRA, dataset="shades", epochs=15, optimizer=optimizer
     )
     (folder / "beside.py").write_text("WORD = 'imported'")
+    (folder / "conf").mkdir()
+    (folder / "conf/word.txt").write_text("from the working folder")
     (folder / "requirements.txt").write_bytes(b"\xef\xbb\xbftomli-w==1.2.0\r\n")
     random = np.random.default_rng(0)
     for channel, label in enumerate(["red", "green"]):
@@ -194,6 +196,7 @@ def test_a_users_model_pictures_and_extra_package_reach_a_report(tmp_path):
         (row,) = csv.DictReader(table)
     assert (row["status"], row["runtime"], float(row["accuracy"])) == ("ok", "podman", 1.0)
     assert 'extra = "imported"' in log_of(folder)
+    assert 'read = "from the working folder"' in log_of(folder)
     assert "mine" in (folder / "results/tiny/report.html").read_text()
 
 
