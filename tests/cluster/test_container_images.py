@@ -13,7 +13,7 @@ import psutil
 import pytest
 from support import engines, registry
 
-from trainmark.launch.containers import choice
+from trainmark.launch.containers import choice as images_auto
 from trainmark.launch.containers.build import build_image, forget_if_gone
 from trainmark.launch.containers.choice import choose_runtime
 from trainmark.launch.containers.images import plan_image
@@ -59,7 +59,7 @@ def on(base: str, tmp_path: Path, **settings) -> Config:
 def test_auto_takes_the_first_engine_that_can_pull_and_keeps_nothing(
     engine, published, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(choice, "FETCH_SECONDS", 60)
+    monkeypatch.setattr(images_auto, "FETCH_SECONDS", 60)
     if engine == "podman":
         monkeypatch.setenv("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
     choice = choose_runtime(on(published, tmp_path), NEEDS)
@@ -72,7 +72,7 @@ def test_auto_prefers_an_engine_that_has_the_base_to_one_that_would_pull(tmp_pat
 
 
 def test_auto_ends_on_the_host_when_the_base_cannot_be_fetched(port, tmp_path, monkeypatch):
-    monkeypatch.setattr(choice, "FETCH_SECONDS", 60)
+    monkeypatch.setattr(images_auto, "FETCH_SECONDS", 60)
     choice = choose_runtime(on(at(port), tmp_path), NEEDS)
     assert choice.runtime == "host"
     assert "\n" not in choice.why
@@ -81,7 +81,7 @@ def test_auto_ends_on_the_host_when_the_base_cannot_be_fetched(port, tmp_path, m
 
 
 def test_auto_gives_up_on_a_registry_that_never_answers(port, tmp_path, monkeypatch):
-    monkeypatch.setattr(choice, "FETCH_SECONDS", 1)
+    monkeypatch.setattr(images_auto, "FETCH_SECONDS", 1)
     port.listen()
     choice = choose_runtime(on(at(port), tmp_path), NEEDS)
     assert choice.runtime == "host"

@@ -23,8 +23,10 @@ FIT = {"loop": "fit"}
 
 @pytest.fixture(scope="module")
 def job(workers):
-    def make(function, args=None, pixels=None, loss=None, **settings):
-        network = NetworkSpec(function=function, args=args or {}, pixels=pixels, loss=loss)
+    def make(function, args=None, pixels=None, loss=None, metric=None, **settings):
+        network = NetworkSpec(
+            function=function, args=args or {}, pixels=pixels, loss=loss, metric=metric
+        )
         return workers.job("own", source=SOURCE, definition=network, **settings)
 
     return make
@@ -52,14 +54,16 @@ def test_probabilities_score_as_their_logits_do_however_they_came_to_be(workers,
     x = np.random.RandomState(0).normal(size=(300, 6)).astype("float32")
     np.savez(labels, x=x, y=(x[:, :3] > 0).astype("float32"))
     several = {"dataset": Dataset(path=str(labels)), "loss": "binary_crossentropy", "repeat": 1}
-    jobs |= {name: job(name, **several) for name in ("three_logits", "sigmoid_on_each")}
+    jobs |= {
+        name: job(name, metric="binary_accuracy", **several)
+        for name in ("three_logits", "sigmoid_on_each")
+    }
     ran = workers.finish_all(jobs)
     for name in sigmoids:
         assert alike(ran[name], ran["one_logit"])
     # As a logit, 0.5 costs 0.47 or 0.97 a sample. As a probability it would cost log 2 on each.
     assert ran["logit_that_starts_between_0_and_1"].fingerprint.loss != pytest.approx(0.693, 1e-2)
-    each, logits = (ran[name].history.val_loss for name in ("sigmoid_on_each", "three_logits"))
-    assert each == pytest.approx(logits, rel=1e-4)
+    assert alike(ran["sigmoid_on_each"], ran["three_logits"])
 
 
 def test_optimizers_on_an_embedding_do_what_they_do_under_fit(workers, job):

@@ -4,6 +4,7 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from trainmark.spec.errors import UserError
@@ -21,7 +22,10 @@ def parsed(path: Path) -> ast.Module:
 
 def with_imports(path: Path) -> list[Path]:
     """The file and the user's others that it imports, since editing any changes the network."""
-    return following_imports([path], path.parent)
+    files = following_imports([path], path.parent)
+    for file in files:
+        parsed(file)
+    return files
 
 
 def following_imports(files: list[Path], home: Path) -> list[Path]:
@@ -45,7 +49,9 @@ def read_by(files: list[Path]) -> list[Path]:
 
 class _Code:
     def __init__(self, path: Path) -> None:
-        self.path, self.nodes = path, list(ast.walk(parsed(path)))
+        self.path, self.nodes = path, list[ast.AST]()
+        with suppress(UserError):  # a package may hold a broken file that nothing imports
+            self.nodes += ast.walk(parsed(path))
         self.calls = [node for node in self.nodes if isinstance(node, ast.Call)]
         self.bound: dict[str, list[ast.AST]] = defaultdict(list)
         for node in self.nodes:

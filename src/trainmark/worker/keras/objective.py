@@ -44,7 +44,8 @@ def choose_objective(
     else:
         loss = partial(keras.losses.sparse_categorical_crossentropy, from_logits=logits)
     if metric_name and not (classifies and metric_name == "accuracy"):
-        return loss, _named(metric_name, "metric", network, logits)
+        trains_logits = logits and "crossentropy" in (loss_name or "crossentropy")
+        return loss, _named(metric_name, "metric", network, logits, trains_logits)
     if binary:
         return loss, partial(_binary_accuracy, threshold=0.0 if logits else 0.5)
     return loss, _accuracy if classifies else None
@@ -59,7 +60,9 @@ def _are_probabilities(model: keras.Model, spec: RunSpec, outputs: np.ndarray, i
     return spec.network.is_the_users and stays_within_0_and_1(model, inputs, outputs)
 
 
-def _named(name: str, role: str, network: Network, logits: bool) -> PerSample:
+def _named(
+    name: str, role: str, network: Network, logits: bool, cuts_at_0: bool = False
+) -> PerSample:
     function: Any = getattr(network.module, name, None)
     if function is None:
         catalogue = keras.losses if role == "loss" else keras.metrics
@@ -72,6 +75,8 @@ def _named(name: str, role: str, network: Network, logits: bool) -> PerSample:
             )
         if "from_logits" in inspect.signature(function).parameters:
             function = partial(function, from_logits=logits)
+        elif cuts_at_0 and function is keras.metrics.binary_accuracy:
+            function = partial(function, threshold=0.0)
 
     def per_sample(targets: Any, outputs: Any) -> Any:
         if len(targets.shape) == 1 and tuple(outputs.shape[1:]) == (1,):

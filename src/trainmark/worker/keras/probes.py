@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import keras
@@ -29,17 +30,19 @@ def stays_within_0_and_1(model: keras.Model, inputs: Any, outputs: np.ndarray) -
 
     if escapes(outputs):
         return False
-    for sign in (1, -1):
-        with _pushed(model, sign):
+    # All of a deep network's weights at once may overflow, which shows nothing.
+    every = model.trainable_variables
+    biases = [variable for variable in every if variable.name in ("bias", "beta")]
+    for variables, sign in product((every[-2:], biases, every), (1, -1)):
+        with _pushed(variables, sign):
             if escapes(as_array(model(inputs, training=False))):
                 return False
     return True
 
 
 @contextmanager
-def _pushed(model: keras.Model, sign: int) -> Iterator[None]:
-    """Biases go far, and matrices only so far that a deep network stays finite."""
-    random, variables = np.random.RandomState(0), model.trainable_variables
+def _pushed(variables: list[Any], sign: int) -> Iterator[None]:
+    random = np.random.RandomState(0)
     before = [np.array(variable.numpy()) for variable in variables]
     for variable, value in zip(variables, before, strict=True):
         size = 3 / np.sqrt(np.prod(value.shape[:-1])) if value.ndim > 1 else 10
