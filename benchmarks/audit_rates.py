@@ -19,24 +19,22 @@ from trainmark.spec.job import Job
 IMAGES = {"shape": [32, 32, 3], "dtype": "uint8", "train_samples": 4096}
 DATA = {
     "images": {"synthetic": IMAGES},
+    "thumbnails": {"synthetic": IMAGES | {"shape": [8, 8, 3]}},
     "rows": {"synthetic": {"shape": [16, 8], "train_samples": 4096}},
     "tokens": {"synthetic": {"shape": [16], "dtype": "int32", "train_samples": 4096}},
 }
 NETWORKS = {
     "mlp": "fashion-mnist-sample",
-    "mnist-cnn": "fashion-mnist-sample",
-    "cnn10": "images",
+    "mnist-cnn": "thumbnails",
+    "cnn10": "thumbnails",
     "gru": "rows",
     "transformer": "tokens",
     "mobilenet": "images",
-    "resnet50": "images",
 }
 OWN = {
     "mobilenet": {"source": "keras.applications.MobileNetV2", "args": {"alpha": 0.35}},
-    "resnet50": {"source": "keras.applications.ResNet50"},
     "transformer": {"source": "transformer", "args": {"depth": 2, "width": 64}},
 }
-DEVICES = {"cpu": {"kind": "cpu", "onednn": True}}  # or bfloat16 convolutions take minutes
 BATCH = 16
 # The factor on the gradient of each half of the batch.
 FAULTS = {
@@ -54,7 +52,7 @@ def run(bench: Bench) -> None:
         grid = {"network": network, "device": "cpu", "batch": BATCH}
         grid |= {"precision": ["float32", "mixed_bfloat16"]}
         settings = {"dataset": NETWORKS[network], "grid": grid, "steps": 1}
-        study = bench.configure(settings, datasets=DATA, networks=OWN, devices=DEVICES)
+        study = bench.configure(settings, datasets=DATA, networks=OWN)
         exact, low = (_trials(job, bench.rounds) for job in bench.jobs(study))
         counts = []
         for fault in FAULTS:
