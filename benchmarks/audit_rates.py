@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.harness import Bench, job_file, python
-from trainmark.analysis.audit import TOLERANCES, fingerprint_gaps, gaps_beyond_rounding
+from trainmark.analysis.audit import TOLERANCES, judge
 from trainmark.records.record import Fingerprint
 from trainmark.spec.job import Job
 
@@ -47,7 +47,7 @@ FAULTS = {
 
 
 def run(bench: Bench) -> None:
-    print("  trials that disagree, by measured rounding (by the fixed tolerance):")
+    print("  trials that disagree (and those whose verdict is unknown):")
     for network in bench.networks or NETWORKS:
         grid = {"network": network, "device": "cpu", "batch": BATCH}
         grid |= {"precision": ["float32", "mixed_bfloat16"]}
@@ -56,14 +56,9 @@ def run(bench: Bench) -> None:
         exact, low = (_trials(job, bench.rounds) for job in bench.jobs(study))
         counts = []
         for fault in FAULTS:
-            pairs = list(zip(low[fault], exact["honest"], strict=True))
-            new = [gaps_beyond_rounding(*pair) for pair in pairs]
-            old = [fingerprint_gaps(*pair, TOLERANCES["mixed_bfloat16"]) for pair in pairs]
-            new_count, old_count = (
-                sum(any(not gap.size <= gap.allowed for gap in gaps) for gaps in rule)
-                for rule in (new, old)
-            )
-            counts.append(f"{fault} {new_count} ({old_count})")
+            pairs = zip(low[fault], exact["honest"], strict=True)
+            verdicts = [judge(*pair, TOLERANCES["mixed_bfloat16"], "").verdict for pair in pairs]
+            counts.append(f"{fault} {verdicts.count('disagrees')} ({verdicts.count('unknown')})")
         print(f"  {network}, of {bench.rounds}: {'; '.join(counts)}", flush=True)
 
 

@@ -2,6 +2,8 @@ import pytest
 from support.records import make_fingerprint, make_record, make_runs, make_study
 from support.tables import summary_rows
 
+from trainmark.records.record import Nudged
+
 
 def audits(tmp_path, records):
     return [row.audit for row in summary_rows(make_study(tmp_path, records)).values()]
@@ -74,3 +76,23 @@ def test_a_speedup_of_or_over_a_cell_that_disagrees_is_marked(tmp_path):
         folder = make_study(tmp_path / baseline, records, baseline={"rnn_kernel": baseline})
         rows = summary_rows(folder).values()
         assert [row.speedup_notes == ["a side disagrees in the audit"] for row in rows] == marked
+
+
+@pytest.mark.parametrize(
+    ("scale", "by_rounding", "verdict"),
+    [
+        (1.02, 1.01, "agrees"),
+        (1.25, 1.01, "disagrees"),
+        (1.25, 1.1, "agrees"),
+        (0.5, 1.1, "disagrees"),
+        (1.9, 1.5, "unknown"),
+        (9.0, 1.5, "disagrees"),
+    ],
+)
+def test_bfloat16_is_allowed_what_rounding_was_seen_to_do(tmp_path, scale, by_rounding, verdict):
+    moved = make_fingerprint(scale * by_rounding)
+    nudged = [Nudged(moved.loss, moved.gradient, moved.gradient_norms)] * 3
+    low = make_record(
+        precision="mixed_bfloat16", fingerprint=make_fingerprint(scale, nudged=nudged)
+    )
+    assert audits(tmp_path, [make_record(), low])[1].verdict == verdict

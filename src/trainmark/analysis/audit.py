@@ -33,6 +33,7 @@ WEIGHTS_TOLERANCE = 1e-4
 # the floor. benchmarks/audit_rates.py measures how often this errs either way.
 ROUNDING_FACTOR = 3
 ROUNDING_FLOOR = Tolerance(loss=1e-2, gradient=0.08, matters=0.05)
+_HALVED = 0.5  # the error in its length of a gradient that was averaged twice
 REPLAY_FACTOR = 10
 REPLAY_FLOOR = Drift(loss=1e-3, metric=0.02, updates=0.02)
 
@@ -149,18 +150,31 @@ def _tolerance(row: CellRuns) -> Tolerance:
 
 
 def _judge(row: CellRuns, mine: Fingerprint, reference: CellRuns, theirs: Fingerprint) -> Audit:
-    gaps = fingerprint_gaps(mine, theirs, max(_tolerance(row), _tolerance(reference)))
-    if mine.nudged and "tpu" not in (row.shape.kind, reference.shape.kind):
-        gaps = gaps_beyond_rounding(mine, theirs)
+    if "tpu" in (row.shape.kind, reference.shape.kind):  # whose rounding no nudge stands for
+        mine = replace(mine, nudged=[])
+    return judge(mine, theirs, max(_tolerance(row), _tolerance(reference)), reference.name)
+
+
+def judge(mine: Fingerprint, theirs: Fingerprint, tolerance: Tolerance, name: str) -> Audit:
+    """`tolerance` holds unless `mine` has measured what rounding does."""
+    gaps = (
+        gaps_beyond_rounding(mine, theirs)
+        if mine.nudged
+        else fingerprint_gaps(mine, theirs, tolerance)
+    )
+    if is_blunt := bool(mine.nudged) and gaps[-1].allowed >= _HALVED:
+        gaps = [gaps[0], gaps[-1]]
     # Written so that a gap that is not a number fails.
     if gap := next((gap for gap in gaps if not gap.size <= gap.allowed), None):
         return Audit(
             "disagrees",
-            f"It differs from {reference.name} in its {gap.what}: relative error {gap.size:.2g}, "
+            f"It differs from {name} in its {gap.what}: relative error {gap.size:.2g}, "
             f"where {gap.allowed:.2g} is allowed.",
         )
+    if is_blunt:
+        return Audit("unknown", "Rounding moves its gradient so far that a fault would not show.")
     errors = ", ".join(f"{gap.what} {gap.size:.1g}" for gap in gaps[1:3])
-    return Audit("agrees", f"Relative error against {reference.name}: {errors}.")
+    return Audit("agrees", f"Relative error against {name}: {errors}.")
 
 
 def _audits(group: dict[CellRuns, Fingerprint]) -> Iterator[tuple[CellRuns, Audit]]:
