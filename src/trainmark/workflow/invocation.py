@@ -144,6 +144,8 @@ class Invocation:
     def _claim(self, queue: Queue) -> None:
         """What cannot wait for `begin`: Snakemake locks, and makes its scheduler, before that."""
         self._take(self.studies)
+        # Or under --until, Snakemake would forget after a checkpoint that the study is wanted.
+        self.workflow.dag.forcerules.add(self.workflow.get_rule("study"))
         if self.site is None:
             # Or Snakemake would go through all waiting jobs each second, beside the timed run.
             self.workflow.scheduling_settings.max_jobs_per_timespan = None
