@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import uuid
 from pathlib import Path
@@ -10,6 +11,10 @@ import pytest
 
 HERE = Path(__file__).parent
 STORED = HERE / "folder/results"
+POWERS_OF_STEP_TIME = {
+    **dict.fromkeys(("step_ms", "cost_per_million_samples"), 1),
+    **dict.fromkeys(("samples_per_s", "flops_per_s", "ceiling_share"), -1),
+}
 
 
 def rows(path):
@@ -39,11 +44,23 @@ def test_report_gives_the_stored_tables_from_the_records_alone(here, study):
                 if prose in before:
                     assert bool(before.pop(prose)) == bool(after[prose]), prose
             expected = {column: value(text) for column, text in before.items()}
+            if expected.get("step_ms"):
+                # It was the median window, and now counts stalls. All that derives from it follows.
+                assert value(after["step_ms_median"]) == pytest.approx(expected["step_ms"])
+                longer = value(after["step_ms"]) / expected["step_ms"]
+                for column, power in POWERS_OF_STEP_TIME.items():
+                    if expected.get(column):
+                        expected[column] *= longer**power
             assert {column: value(after[column]) for column in before} == pytest.approx(expected)
     for name in json.loads((HERE / "outputs.json").read_text())[study]:
         assert (folder / name).stat().st_size
-    quoted = (STORED / study / "tables/numbers.tex").read_text().splitlines()
-    assert set(quoted) <= set((folder / "tables/numbers.tex").read_text().splitlines())
+    # In the paused study the two step times differ. The tables above have held those values.
+    moved = rf"(/(?:{'|'.join(POWERS_OF_STEP_TIME)})\}}).*" if study == "paused" else "()$"
+    quoted, now = (
+        set(re.sub(moved, r"\1", (place / "tables/numbers.tex").read_text()).splitlines())
+        for place in (STORED / study, folder)
+    )
+    assert quoted <= now
 
 
 def test_plan_finds_only_the_interrupted_run_to_do(here):
