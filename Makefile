@@ -36,12 +36,13 @@ setup: $(BIN)/uv
 	@if ls -d .venv/lib/*/site-packages/$(OTHER_TENSORFLOW)-*.dist-info >/dev/null 2>&1; then \
 		$(BIN)/uv pip uninstall --quiet --python $(BIN)/python tensorflow tensorflow-cpu; fi
 	$(BIN)/uv sync --quiet --frozen --inexact --compile-bytecode --python $(BIN)/python \
-		$(TENSORFLOW) $(addprefix --extra ,$(EXTRAS))
+		$(TENSORFLOW) $(addprefix --extra ,$(EXTRAS)) $(addprefix --group ,$(GROUPS))
 
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not cluster" $(ARGS)
 
-test-slow: EXTRAS += jax torch
+test-slow bench: EXTRAS += jax torch
+test-slow bench: GROUPS := trainers
 test-slow: setup
 	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not cluster" $(ARGS)
 

@@ -9,29 +9,22 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from trainmark.cli import operators
+from trainmark.cli.conventions import AsJson, plain_errors
 from trainmark.machine.locks import host_lock
 from trainmark.spec.errors import UserError
 from trainmark.spec.paths import StudyFolder
 from trainmark.study.arguments import split_config
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+__all__ = ["AsJson", "app", "plain_errors"]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(operators.commands)
 
 
 @app.callback()
 def main() -> None:
     """Find which device, batch size and settings train a network fastest."""
-
-
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """Exit with 2, as `compare` gives 1 and 3 meanings of their own."""
-    try:
-        yield
-    except UserError as error:
-        typer.echo(f"trainmark: {error}", err=True)
-        raise typer.Exit(2) from None
 
 
 class _KeepingOrder(TyperCommand):

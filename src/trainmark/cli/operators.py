@@ -1,0 +1,5 @@
+"""The commands for a cluster's operators."""
+
+import typer
+
+commands = typer.Typer()
