@@ -1,8 +1,6 @@
 """The `trainmark` command. Each command imports what it needs, so that all of them start fast."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +10,6 @@ from typer.core import TyperCommand
 from trainmark.cli import operators
 from trainmark.cli.conventions import AsJson, plain_errors
 from trainmark.machine.locks import host_lock
-from trainmark.spec.errors import UserError
 from trainmark.spec.paths import StudyFolder
 from trainmark.study.arguments import split_config
 
