@@ -55,13 +55,16 @@ class Section(BaseModel):
             return raw
         tidy = {}
         for key, value in raw.items():
-            name = tidy_key(key)
-            if name not in cls.model_fields:
-                raise ValueError(f"unknown key '{key}'. {suggestion(name, cls.model_fields)}")
-            if name in tidy:
+            if (name := cls.name_of(key)) in tidy:
                 raise ValueError(f"duplicate key '{key}'. Keep one of them.")
             tidy[name] = value
         return {name: value for name, value in tidy.items() if value is not None}
+
+    @classmethod
+    def name_of(cls, key: object) -> str:
+        if (name := tidy_key(key)) not in cls.model_fields:
+            raise ValueError(f"unknown key '{key}'. {suggestion(name, cls.model_fields)}")
+        return name
 
     def exactly_one(self, keys: tuple[str, ...]) -> Self:
         given = [key for key in keys if getattr(self, key) is not None]
@@ -88,7 +91,17 @@ class Dataset(Section):
     split_seed: Seed = 0
     image_size: Annotated[Several[Count], Field(min_length=1, max_length=2)] | None = None
     classes: Whole | None = None  # 0: not labels
+    inputs: Several[str] = []
+    target: str | None = None
+    text: str | None = None
+    tokenizer: str | None = None
+    sequence_length: Annotated[Count, Field(ge=2)] | None = None
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         return self.exactly_one(("path", "synthetic"))
+
+    @property
+    def is_text(self) -> bool:
+        by_name = (self.path or "").lower().endswith((".txt", ".md"))
+        return bool(self.text or self.tokenizer or self.sequence_length or by_name)

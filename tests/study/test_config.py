@@ -52,7 +52,7 @@ def test_a_config_as_people_type_it_gives_the_same_runs(resolve, typed):
         ("gpu]", "gpus]", "grid.device: unknown device 'gpus'. Did you mean 'gpu'?"),
         ("-sample", "-sampel", "unknown dataset 'fashion-mnist-sampel'. Did you mean"),
         ("run: mine", "run: quik", "run: unknown study 'quik'. Did you mean 'quick'?"),
-        ("sgd", "adamw", "study 'mine', optimizer.name: unknown value 'adamw'. Did you mean"),
+        ("sgd", "adamx", "study 'mine', optimizer.name: unknown value 'adamx'. Did you mean"),
         ("epochs: 2", "epochs: 2\n    epochs: 3", "line 8: duplicate key 'epochs' in studies.mine"),
         ("[128]", "[0]", "study 'mine', grid.batch: 0 is not positive"),
         ("[128]", "[-4]", "study 'mine', grid.batch: -4 is not positive"),

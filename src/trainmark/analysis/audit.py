@@ -138,6 +138,8 @@ def _plainness(row: CellRuns) -> tuple[object, ...]:
         row.replicas != 1,
         cell.framework != "tensorflow",
         cell.jit,
+        cell.accumulate != 1,
+        cell.checkpointing,
         cell.strategy != "auto",
         cell.loop != "tuned",
         row.shape.kind != "cpu",

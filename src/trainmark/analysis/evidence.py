@@ -14,9 +14,17 @@ def _on_a_bus(name: str) -> Callable[[Evidence], object]:
     return lambda seen: "" if (seen.devices or [""])[-1].startswith("CPU") else getattr(seen, name)
 
 
+def _if_native(name: str) -> Callable[[Evidence], object]:
+    return lambda seen: getattr(seen, name) if seen.native else ""
+
+
+def _if_compiled(name: str) -> Callable[[Evidence], object]:
+    return lambda seen: getattr(seen, name) if seen.native and seen.compiled else ""
+
+
 # By column: a heading, and what to read.
 EVIDENCE: dict[str, tuple[str, Callable[[Evidence], object]]] = {
-    "ran_devices": ("Devices", lambda seen: " ".join(seen.devices) if seen.devices else None),
+    "ran_devices": ("Devices", lambda seen: seen.devices or None),
     "ran_replicas": ("Replicas", lambda seen: seen.replicas),
     "ran_strategy": ("Strategy", lambda seen: seen.strategy),
     "ran_collective": ("Collective", lambda seen: seen.collective),
@@ -30,13 +38,26 @@ EVIDENCE: dict[str, tuple[str, Callable[[Evidence], object]]] = {
         lambda seen: "" if seen.replicas == 1 else seen.replicas_agree,
     ),
     "ran_transport": ("All-reduce transport", lambda seen: seen.transport),
-    "ran_replica_batches": (
-        "Samples on each replica",
-        lambda seen: seen.replica_batches and " ".join(map(str, seen.replica_batches)),
-    ),
+    "ran_replica_batches": ("Samples on each replica", lambda seen: seen.replica_batches),
     "ran_to_device_bytes": ("Bytes to the device a step", _on_a_bus("to_device_bytes")),
     "ran_to_host_bytes": ("Bytes to the host a step", _on_a_bus("to_host_bytes")),
 }
+# Tables have these at their end, so that no released column moves.
+OF_PYTORCH: dict[str, tuple[str, Callable[[Evidence], object]]] = {
+    "ran_native": ("Without Keras", lambda seen: seen.native),
+    "ran_attention": ("Attention kernel", _if_native("attention")),
+    "ran_graph_breaks": ("Graph breaks", _if_compiled("graph_breaks")),
+    "ran_recompiles": ("Compilations while timed", _if_compiled("recompiles")),
+    "ran_parameter_type": ("Parameter type", _if_native("parameter_type")),
+    "ran_parameter_shares": (
+        "Parameters on each rank",
+        _if_native("parameter_shares"),
+    ),
+    "ran_micro_batches": ("Micro-batches a step", _if_native("micro_batches")),
+    "ran_recomputed_blocks": ("Recomputed blocks", _if_native("recomputed_blocks")),
+}
+FIRST_EVIDENCE = tuple(EVIDENCE)
+EVIDENCE |= OF_PYTORCH
 
 
 def observed(runs: Iterable[Run], column: str) -> str:
@@ -47,5 +68,6 @@ def observed(runs: Iterable[Run], column: str) -> str:
         record = run.record
         if record.evidence or record.timing.window_s or record.history.steps:
             value = read(record.evidence) if record.evidence else None
-            values.add(UNKNOWN if value is None else as_typed(value))
+            parts = value if isinstance(value, list) else [value]
+            values.add(UNKNOWN if value is None else " ".join(map(as_typed, parts)))
     return " / ".join(sorted(values))

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping
 
 from trainmark.analysis.load import CellRuns
-from trainmark.spec.cell import AXES, always_compiles
+from trainmark.spec.cell import AXES, LARGEST, always_compiles, as_typed, axes_of
 
+__all__ = ["as_typed"]  # released here
 _AXIS_NAMES = {"batch": "Batch size", "jit": "JIT", "rnn_kernel": "RNN kernel"}
+_AXIS_NAMES |= {"accumulate": "Micro-batches", "compile_mode": "Compile mode"}
 # Values that say nothing away from their axis.
 _PHRASES = {
     "batch": "batch {}",
@@ -13,13 +15,11 @@ _PHRASES = {
     "strategy": "{} strategy",
     "rnn_kernel": "{} kernel",
     "loop": "{} loop",
+    "accumulate": "accumulate {}",
+    "checkpointing": "checkpointing {}",
+    "compile_mode": "{} mode",
 }
 STATUS_WORDS = {"oom": "out of memory", "pending": "not measured yet", "timeout": "timed out"}
-
-
-def as_typed(value: object) -> str:
-    """An axis's value as a config has it."""
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def status_words(status: str) -> str:
@@ -37,15 +37,20 @@ class Labels:
         self._chosen = {key: one_line(label) for key, label in chosen.items() if label.strip()}
         self.varying = varying_axes(cells)
         # What names a cell in this study.
-        self.axes = [axis for axis in AXES if axis in self.varying or axis in AXES[:3]]
+        self.axes = list(dict.fromkeys([*AXES[:3], *self.varying]))
 
     def axis(self, axis: str) -> str:
-        return self._chosen.get(axis) or _AXIS_NAMES.get(axis) or axis.capitalize()
+        plain = one_line(axis.partition(".")[2]) or _AXIS_NAMES.get(axis) or axis.capitalize()
+        return self._chosen.get(axis) or plain
 
     def value(self, row: CellRuns, axis: str) -> str:
         """For use under or beside the axis's name."""
-        value = getattr(row.cell, axis)
-        plain = ("on" if value else "off") if axis == "jit" else one_line(str(value))
+        value = row.cell.value(axis)
+        plain = "unset" if value is None else one_line(as_typed(value))
+        if isinstance(value, bool) and axis in AXES:
+            plain = "on" if value else "off"
+        elif axis == "batch" and value == LARGEST:
+            plain = "max"
         text = self._chosen.get(as_typed(value), plain)
         return f"{text} ({one_line(row.variant)})" if axis == "device" and row.variant else text
 
@@ -53,7 +58,9 @@ class Labels:
         """Such as "mlp, gpu, batch 32"."""
         return ", ".join(
             self.value(row, axis)
-            if as_typed(getattr(row.cell, axis)) in self._chosen
+            if as_typed(row.cell.value(axis)) in self._chosen
+            else f"{self.axis(axis)} {self.value(row, axis)}"
+            if "." in axis
             else _PHRASES.get(axis, "{}").format(self.value(row, axis))
             for axis in axes
         )
@@ -64,7 +71,7 @@ class Labels:
 
 def level(row: CellRuns, axis: str) -> object:
     """A row's place on an axis. A profile that met two models of hardware has two places."""
-    return (row.cell.device, row.variant) if axis == "device" else getattr(row.cell, axis)
+    return (row.cell.device, row.variant) if axis == "device" else row.cell.value(axis)
 
 
 def varying_axes(cells: list[CellRuns]) -> list[str]:
@@ -72,6 +79,6 @@ def varying_axes(cells: list[CellRuns]) -> list[str]:
     free = [row for row in cells if not always_compiles(row.cell.framework, row.shape.meant_kind)]
     return [
         axis
-        for axis in AXES
+        for axis in axes_of(row.cell for row in cells)
         if len({level(row, axis) for row in (free if axis == "jit" else cells)}) > 1
     ]

@@ -27,6 +27,7 @@ class Run:
     peak_memory_mb: float | None  # of what trained: the accelerator, or else the host
     step_ms_median: float | None = None  # the median window
     metric: float | None = None  # at the end; it is the accuracy too, unless less of it is better
+    tokens_per_s: float | None = None
 
 
 def positive(value: float | None) -> float | None:
@@ -73,6 +74,10 @@ def measure(record: Record, target_accuracy: float | Target | None = None) -> Ru
         loss=_last_test(record, history.val_loss),
         accuracy=None if is_error else metric,
         metric=metric,
+        tokens_per_s=step_s
+        and batch
+        and (tokens := positive(cost.tokens))
+        and tokens * batch / step_s,
         step_ms_median=step_s and 1000 * median(windows),
         time_to_target_s=_total(history.epoch_s[:target_epoch]) if target_epoch else None,
         reached_target=target_epoch is not None if has_target else None,

@@ -9,7 +9,7 @@ from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import Run, known
 from trainmark.analysis.software import differences
-from trainmark.spec.cell import AXES, Cell, always_compiles, baseline_of
+from trainmark.spec.cell import Cell, always_compiles, axes_of, baseline_of
 from trainmark.stats.intervals import Estimate, paired_ratio, unpaired_ratio
 
 Rate = Callable[[Run], float | None]
@@ -60,7 +60,8 @@ def baseline_speedups(
     cells: list[CellRuns], baseline: Mapping[str, Any]
 ) -> dict[CellRuns, Speedup | None]:
     by_cell = grouped((row.cell, row) for row in cells)
-    baseline = {axis: value for axis, value in baseline.items() if axis in AXES}
+    axes = axes_of(by_cell)
+    baseline = {axis: value for axis, value in baseline.items() if axis in axes}
     found = {}
     for row in cells:
         forced = always_compiles(row.cell.framework, row.shape.meant_kind)

@@ -16,6 +16,7 @@ from trainmark.analysis.cautions import (
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import Labels
 from trainmark.analysis.load import CellRuns, Results
+from trainmark.analysis.peaks import utilization
 from trainmark.analysis.run import known, positive
 from trainmark.analysis.speedup import Speedup, baseline_speedups, scaling_efficiencies
 from trainmark.records.manifest import Manifest
@@ -59,6 +60,9 @@ class Row:
     cautions: list[Caution]
     step_ms_median: Estimate | None = None
     metric: Estimate | None = None
+    tokens_per_s: Estimate | None = None
+    mfu: float | None = None
+    input_wait_share: Estimate | None = None
 
     @property
     def verdict(self) -> str | None:
@@ -155,6 +159,11 @@ def _row(
         accuracy=_mean(run.accuracy for run in runs),
         metric=_mean(run.metric for run in runs),
         step_ms_median=_typical(run.step_ms_median for run in runs),
+        tokens_per_s=_typical(run.tokens_per_s for run in runs),
+        mfu=utilization(flops, of, manifest),
+        input_wait_share=_mean(
+            run.record.evidence.input_wait_share for run in runs if run.record.evidence
+        ),
         speedup=speedup,
         scaling=scaling,
         audit=audits[of],

@@ -24,7 +24,7 @@ def show_plan(config: Config, as_json: bool, *, cluster: bool = False) -> None:
     rows: list[dict[str, Any]] = [
         {
             "study": study.study.name,
-            **vars(cell.spec.cell),
+            **cell.spec.cell.levels,
             "action": cell.action,
             "reason": cell.reason + software.note(cell),
             "cell": cell.spec.cell.name,

@@ -120,7 +120,7 @@ def manifest_with(
     for spec in sorted(specs, key=lambda spec: tuple(vars(spec.cell).values())):
         entries.setdefault(spec.key, Entry(spec.cell, spec.key, spec.shape))
     baseline = settings.baseline.model_dump(exclude_none=True)
-    cells = [vars(entry.cell).items() for entry in entries.values()]
+    cells = [entry.cell.levels.items() for entry in entries.values()]
     if baseline and not any(baseline.items() <= cell for cell in cells):
         raise UserError(f"--set baseline: {baseline} matches no cell. Use the axes of one.")
     origins = [record.origin for record in [*stored, *new]]

@@ -18,6 +18,7 @@ from trainmark.machine.software import commit
 from trainmark.plan.planner import PendingRun
 from trainmark.spec.cell import Framework
 from trainmark.spec.job import Job
+from trainmark.spec.run import NO_DATA
 from trainmark.study.config import Config, Dataset, Device
 from trainmark.study.study import Study
 
@@ -53,7 +54,10 @@ class Queue:
         spec, device, settings = run.cell.spec, run.cell.device, study.settings
         root, source = study.folder.root.absolute(), study.sources.get(spec.cell.network)
         image = self.add_image(device, spec.cell.framework)
-        self.datasets[spec.data.digest] = (spec.data.name, study.datasets[spec.data.name])
+        inputs = self.image_receipts(image)
+        if spec.data != NO_DATA:
+            self.datasets[spec.data.digest] = (spec.data.name, study.datasets[spec.data.name])
+            inputs.insert(0, f"{self.folder}/data/{spec.data.digest}.ready")
         submitted = self.site is not None
         job = Job(
             replace(spec, repeat=run.repeat),
@@ -82,7 +86,7 @@ class Queue:
             commit=self.commit,
             memory_request_mb=slurm.memory_request_mb(device.slurm.mem_mb, submitted=submitted),
             cpus=max((submitted and device.slurm.cpus) or 0, device.threads or 0) or None,
-            inputs=[f"{self.folder}/data/{spec.data.digest}.ready", *self.image_receipts(image)],
+            inputs=inputs,
             slurm=None if self.site is None else request_for(device, self.site, gres=self.gres),
             takes_every_gpu=device.kind == "gpu" and not self.gres,
         )

@@ -10,6 +10,7 @@ class Builtin:
     args: dict[str, Any] = field(default_factory=dict)
     loss: str | None = None  # a function of that module; None is cross-entropy
     chain: bool = False  # has no effect; it stays for callers that pass it
+    has_twin: bool = True  # in networks/native/, under the same name and with the same weights
 
 
 BUILTIN = {
@@ -17,7 +18,7 @@ BUILTIN = {
     "mnist-cnn": Builtin("mnist_cnn"),
     "cnn10": Builtin("cnn10"),
     "wrn-28-10": Builtin("wide_resnet"),
-    "gru": Builtin("gru"),
+    "gru": Builtin("gru", has_twin=False),  # PyTorch has no layer that masks time steps
     "lstm-small": Builtin("lstm", {"units": 128}, "summed_outputs"),
     "lstm-medium": Builtin("lstm", {"units": 512}, "summed_outputs"),
     "lstm-large": Builtin("lstm", {"units": 1024}, "summed_outputs"),

@@ -16,7 +16,7 @@ def suits(settings: StudyConfig) -> bool:
 def next_wave(study: Study, records: Mapping[str, Sequence[Record]]) -> list[RunSpec]:
     wave = []
     for spec in study.specs:
-        missing = set(range(study.settings.repeats))
+        missing = set(range(study.settings.least_repeats))
         missing -= {record.spec.repeat for record in records.get(spec.key, ())}
         wave += [replace(spec, repeat=repeat) for repeat in sorted(missing)]
     return wave

@@ -139,7 +139,7 @@ class _Standing:
         return reason
 
     def plan(self, asked: list[int]) -> CellPlan:
-        spec, wanted = self.spec, self.study.settings.repeats
+        spec, wanted = self.spec, self.study.settings.least_repeats
         skipped = CellPlan(spec, self.study.devices[spec.cell.device], self.records, "skip", "")
         if self.refusal is not None:
             return replace(skipped, reason=self.refusal)

@@ -1,12 +1,13 @@
 """Shrinking a study until its whole path runs on a CPU in minutes."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
 from trainmark.data import datasets
 from trainmark.sections import Dataset, Synthetic
 from trainmark.spec.paths import StudyFolder
-from trainmark.spec.run import DataSpec, RunSpec, Training
+from trainmark.spec.run import NO_DATA, DataSpec, RunSpec, Training
 from trainmark.study.config import Device
 from trainmark.study.study import Study
 
@@ -22,12 +23,14 @@ def rehearsal_of(study: Study, cache: Path) -> Study:
     devices = {name: _stand_in(device) for name, device in study.devices.items()}
     specs = _with_few_batches(study)
     sizes = sorted({spec.cell.batch for spec in specs})
-    batches = {size: BATCH_UNIT * rank for rank, size in enumerate(sizes, start=1)}
+    splits = {2 * spec.cell.accumulate for spec in specs}
+    unit = math.lcm(BATCH_UNIT, *splits)
+    batches = {size: unit * rank for rank, size in enumerate(sizes, start=1)}
     largest = max(batches.values())
-    any_size = not any(spec.network.digest or spec.network.application for spec in study.specs)
+    any_size = not any(spec.network.digest or spec.network.is_the_users for spec in study.specs)
     entries: dict[str, Dataset | None] = {}
-    data: dict[DataSpec, DataSpec] = {}
-    for full in dict.fromkeys(spec.data for spec in study.specs):
+    data: dict[DataSpec, DataSpec] = {NO_DATA: NO_DATA}
+    for full in dict.fromkeys(spec.data for spec in study.specs if spec.data != NO_DATA):
         entry = _small_dataset(full, study.datasets[full.name], largest, any_size)
         name = full.name if entry is study.datasets[full.name] else f"{full.name}-stand-in"
         entries[name], data[full] = entry, datasets.describe(name, entry, cache)
@@ -59,7 +62,7 @@ def rehearsal_of(study: Study, cache: Path) -> Study:
         settings=study.settings.model_copy(update={"repeats": 1, "labels": labels}),
         specs=tuple(shrunk(spec) for spec in specs),
         baseline={
-            axis: batches[int(value)] if axis == "batch" else value
+            axis: batches[int(str(value))] if axis == "batch" else value
             for axis, value in study.baseline.items()
         },
         devices=devices,
@@ -85,6 +88,7 @@ def _stand_in(device: Device) -> Device:
         kind="cpu",
         replicas=2 if several else 1,
         image=device.image if device.kind == "cpu" else None,
+        python=device.python,
     )
 
 

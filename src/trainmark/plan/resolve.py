@@ -1,22 +1,27 @@
 """From a Config to the studies that it asks for, checked before any job starts."""
 
+import functools
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from trainmark.data import datasets
-from trainmark.networks import catalog
+from trainmark.plan.fitting import check_batch, check_network, datasets_of
 from trainmark.plan.rehearsal import rehearsal_of
+from trainmark.spec.cell import DOTTED, as_level
 from trainmark.spec.errors import UserError
 from trainmark.spec.metrics import direction_of
 from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import NetworkSpec, Optimizer, RunSpec, Training
 from trainmark.study.config import Config, StudyConfig
 from trainmark.study.grid import expand, known_name
-from trainmark.study.sources import identify_with_files
+from trainmark.study.networks import KNOWN, Identified, identified
 from trainmark.study.study import Study
 
-_DEFAULT_RATES = {"sgd": 0.01, "adam": 0.001, "none": 0.0, "model": 0.0}
+_DEFAULT_RATES = {"sgd": 0.01, "adam": 0.001, "adamw": 0.001, "none": 0.0, "model": 0.0}
+_ADAMW_DECAY = 0.01
 
 
 def resolve_studies(config: Config) -> list[Study]:
@@ -40,39 +45,43 @@ def _within(place: str) -> Iterator[None]:
 
 def _resolve(name: str, config: Config, cache: Path) -> Study:
     settings = config.studies[name]
-    known_networks = list(dict.fromkeys([*config.networks, *catalog.BUILTIN]))
-    grid = expand(settings, config.devices, known_networks)
-    networks, sources, files = {}, {}, {}
-    for network in dict.fromkeys(cell.network for cell in grid.cells):
-        networks[network] = NetworkSpec()
-        if network in config.networks:
-            with _within(f"network '{network}'"):
-                networks[network], source, files[network] = identify_with_files(
-                    config.networks[network]
-                )
-            if source:
-                sources[network] = source
-    _check_direction(settings, networks)
-    written = _dataset_names(settings, list(networks), known_networks)
-    data = {}
-    for dataset in dict.fromkeys(written.values()):
-        known = known_name(dataset, [*config.datasets, *datasets.BUILTIN], "dataset", "dataset")
-        data[dataset] = datasets.describe(known, config.datasets.get(known), cache)
-    training = _training(settings)
+    known_networks = list(dict.fromkeys([*config.networks, *KNOWN]))
+
+    @functools.cache
+    def network(name: str) -> Identified:
+        with _within(f"network '{name}'"):
+            return identified(name, config.networks.get(name), cache)
+
+    grid = expand(settings, config.devices, known_networks, lambda name: network(name).framework)
+    networks = {cell.network: network(cell.network) for cell in grid.cells}
+    _check_direction(settings, {name: found.spec for name, found in networks.items()})
+    data, entries = datasets_of(settings, config, networks, known_networks, cache)
+    for used, found in networks.items():
+        with _within(f"network '{used}'"):
+            check_network(
+                found.spec, data[used], settings, [c for c in grid.cells if c.network == used]
+            )
     shapes = {device: profile.shape for device, profile in config.devices.items()}
+
+    @functools.cache
+    def varied(name: str, dotted: tuple[tuple[str, str], ...]) -> tuple[Training, NetworkSpec]:
+        spec, written = networks[name].spec, _written_values(settings, dotted)
+        return _training(settings, written["optimizer"]), replace(
+            spec, args=spec.args | written["args"]
+        )
+
     specs = tuple(
         RunSpec(
             cell,
             shapes[cell.device],
-            data[written[cell.network]],
-            training,
-            networks[cell.network],
+            data[cell.network],
+            *varied(cell.network, cell.dotted),
             settings.seed,
         )
         for cell in grid.cells
     )
     for spec in specs:
-        _check_batch(spec)
+        check_batch(spec)
     return Study(
         name=name,
         folder=StudyFolder(Path(config.results).expanduser() / name),
@@ -80,19 +89,22 @@ def _resolve(name: str, config: Config, cache: Path) -> Study:
         specs=specs,
         baseline=grid.baseline,
         devices={cell.device: config.devices[cell.device] for cell in grid.cells},
-        datasets={used.name: config.datasets.get(used.name) for used in data.values()},
-        sources=sources,
-        files=files,
+        datasets=entries,
+        sources={name: found.source for name, found in networks.items() if found.source},
+        files={name: found.files for name, found in networks.items() if name in config.networks},
     )
 
 
-def _dataset_names(settings: StudyConfig, networks: list[str], known: list[str]) -> dict[str, str]:
-    if isinstance(settings.dataset, str):
-        return dict.fromkeys(networks, settings.dataset)
-    chosen = {known_name(n, known, "dataset", "network"): d for n, d in settings.dataset.items()}
-    if missing := [network for network in networks if network not in chosen]:
-        raise UserError(f"dataset: there is none for network '{missing[0]}'. Add one.")
-    return {network: chosen[network] for network in networks}
+def _written_values(
+    settings: StudyConfig, dotted: tuple[tuple[str, str], ...]
+) -> dict[str, dict[str, Any]]:
+    """By kind of dotted axis. A cell holds a list or a mapping only as text."""
+    written: dict[str, dict[str, Any]] = {kind: {} for kind in DOTTED}
+    for axis, text in dotted:
+        kind, _, key = axis.partition(".")
+        values = settings.grid.dotted[axis]
+        written[kind][key] = next(v for v in values if json.dumps(as_level(v)) == text)
+    return written
 
 
 def _check_direction(settings: StudyConfig, networks: dict[str, NetworkSpec]) -> None:
@@ -103,8 +115,13 @@ def _check_direction(settings: StudyConfig, networks: dict[str, NetworkSpec]) ->
             )
 
 
-def _training(settings: StudyConfig) -> Training:
-    given = settings.optimizer
+def _training(settings: StudyConfig, varied: dict[str, Any]) -> Training:
+    given = settings.optimizer.model_copy(update=varied)
+    if given.schedule != "constant" and settings.seconds:
+        raise UserError("optimizer.schedule: it needs the run's length. Set steps or epochs.")
+    if given.name == "model" and (others := sorted(varied.keys() - {"name"})):
+        raise UserError(f"grid: the model's own optimizer keeps its {others[0]}. Remove that axis.")
+    decay = _ADAMW_DECAY * (given.name == "adamw")
     optimizer = Optimizer(
         name=given.name,
         learning_rate=given.learning_rate or _DEFAULT_RATES[given.name],
@@ -113,20 +130,10 @@ def _training(settings: StudyConfig) -> Training:
         reference_batch=given.reference_batch,
         drop_after=tuple(sorted(given.drop_after)),
         drop_factor=given.drop_factor,
+        weight_decay=decay if given.weight_decay is None else given.weight_decay,
+        clip_norm=given.clip_norm,
+        warmup_steps=given.warmup_steps,
+        schedule=given.schedule,
     )
     length = settings.epochs, settings.steps, settings.seconds
     return Training(optimizer, *length, settings.warmup_steps, settings.device_data_mb)
-
-
-def _check_batch(spec: RunSpec) -> None:
-    batch, data, replicas = spec.cell.batch, spec.data, spec.shape.total_replicas or 1
-    if batch > data.train_samples:
-        raise UserError(
-            f"grid.batch: {batch} exceeds the {data.train_samples} training samples of "
-            f"'{data.name}'. Use a smaller batch or a larger dataset."
-        )
-    if batch % replicas:
-        raise UserError(
-            f"grid.batch: {batch} does not divide by the {replicas} replicas of device "
-            f"'{spec.cell.device}'. Use a multiple of {replicas}, or exclude that cell."
-        )

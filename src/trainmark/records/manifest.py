@@ -7,7 +7,7 @@ import msgspec
 
 from trainmark.records.read import read_versioned
 from trainmark.records.record import FORMAT
-from trainmark.spec.cell import Cell
+from trainmark.spec.cell import Cell, Level
 from trainmark.spec.files import write_atomically
 from trainmark.spec.metrics import Target
 from trainmark.spec.paths import StudyFolder
@@ -41,13 +41,15 @@ class Manifest:
     description: str = ""
     rehearsal: bool = False
     repeats: int = 1
-    baseline: dict[str, bool | int | str] = field(default_factory=dict)
+    baseline: dict[str, Level] = field(default_factory=dict)
     target_accuracy: float | None = None
     labels: dict[str, str] = field(default_factory=dict)  # for an axis or a value of one
     layout: Layout = Layout()
     price_per_hour: dict[str, float] = field(default_factory=dict)  # by device
     cells: list[Entry] = field(default_factory=list)
     target: Target | None = None
+    peak_tflops: dict[str, dict[str, float]] = field(default_factory=dict)  # by device, precision
+    interleave: bool = False
 
     @property
     def goal(self) -> Target | None:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from trainmark.records.record import FORMAT, UNFINISHED, Record
+from trainmark.records.record import FORMAT, NEWEST_FORMAT, UNFINISHED, Record
 from trainmark.spec.errors import UserError
 from trainmark.spec.paths import RunFolder, StudyFolder
 
@@ -37,10 +37,10 @@ def read_versioned(path: Path, layout: type[Stored]) -> Stored:
 
 
 def _check_format(path: Path, stored: object) -> None:
-    if (version := getattr(stored, "format", FORMAT)) > FORMAT:
+    if (version := getattr(stored, "format", FORMAT)) > NEWEST_FORMAT:
         raise UserError(
-            f"{path} has format {version}, and this trainmark reads up to format {FORMAT}. "
-            "Upgrade trainmark to use it."
+            f"{path} has format {version}, and this trainmark reads up to format "
+            f"{NEWEST_FORMAT}. Upgrade trainmark to use it."
         )
 
 

@@ -12,6 +12,8 @@ from typing import Literal
 from trainmark.spec.run import RunSpec
 
 FORMAT = 1
+# Format 2 is format 1 with more in the spec. It is written only where the spec uses any of that.
+NEWEST_FORMAT = 2
 
 Status = Literal["ok", "oom", "diverged", "skipped", "unsupported", "invalid", "failed", "timeout"]
 UNFINISHED: frozenset[Status] = frozenset({"failed", "timeout"})
@@ -87,6 +89,14 @@ class Evidence:
     to_device_bytes: int | None = None  # a step, from the host to all accelerators of a node
     to_host_bytes: int | None = None
     data_copied_by: str | None = None  # the op that moved resident data over the bus, or "none"
+    native: bool = False  # no Keras was involved
+    attention: str | None = None  # flash, efficient, cudnn, math, eager, or "none"
+    graph_breaks: int | None = None  # where torch.compile had to split the step
+    recompiles: int | None = None  # while it was timed
+    parameter_type: str | None = None
+    parameter_shares: list[float] | None = None  # of all parameters, that each rank holds
+    micro_batches: int | None = None  # passes through the model a step
+    recomputed_blocks: int | None = None  # that ran again in the backward pass
 
 
 @dataclass(frozen=True)
@@ -139,6 +149,8 @@ class Cost:
     host_memory_mb: float | None = None  # peak
     device_memory_mb: float | None = None  # peak, on the fullest accelerator
     energy_j: float | None = None  # of the GPUs during training, without evaluation
+    tokens: float | None = None  # in a sample that was trained on, on average, without padding
+    reduced_bytes: int | None = None  # a step, by the all-reduce workload
 
 
 @dataclass(frozen=True)
@@ -149,6 +161,11 @@ class Disturbance:
     other_cpu_share: float | None = None
     other_gpu_processes: int | None = None
     throttling: list[str] | None = None
+    # Each of the GPU that was worst off, on average over the windows.
+    gpu_clock_mhz: float | None = None
+    gpu_power_limit_w: float | None = None
+    gpu_temperature_c: float | None = None
+    gpu_link_width: float | None = None
 
 
 @dataclass(frozen=True)
@@ -161,6 +178,12 @@ class Machine:
     threads: int | None = None
     software: dict[str, str] = field(default_factory=dict)  # name -> version
     settings: dict[str, str] = field(default_factory=dict)  # thread pools, allocator and such
+    gpu_uuid: str | None = None  # of this node's, with spaces between several
+
+    @property
+    def node(self) -> str | None:
+        """By SLURM's name for it, where it has one."""
+        return self.host
 
 
 @dataclass(frozen=True)
@@ -176,6 +199,7 @@ class Launch:
     exclusive: bool | None = None
     memory_request_mb: int | None = None
     log: str | None = None  # relative to the study folder
+    turns: str | None = None  # shared by the runs that took turns with one another
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from trainmark.spec.paths import StudyFolder
 
 def to_json(record: Record) -> str:
     """One line a field, so that a person can read a record and `grep` can search many."""
+    stated = asdict(record) | {"format": max(record.format, record.spec.least_format)}
     lines = (
         f"  {json.dumps(name)}: {json.dumps(value, allow_nan=False)}"
-        for name, value in asdict(record).items()
+        for name, value in stated.items()
     )
     return "{\n" + ",\n".join(lines) + "\n}\n"
 

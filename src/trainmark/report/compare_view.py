@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict
 
 from trainmark.analysis.cautions import cautions_for
 from trainmark.analysis.comparison import PASS, REGRESSION, TOO_NOISY, Compared, Comparison
@@ -33,7 +32,7 @@ def _as_json(cell: Compared) -> dict[str, object]:
     times, ratio = cell.times, cell.ratio
     return {
         "cell": cell.row.name,
-        **asdict(cell.row.cell),
+        **cell.row.cell.levels,
         "verdict": cell.verdict,
         "reason": cell.reason,
         "measure": times.measure if times else None,

@@ -26,6 +26,7 @@ class Job:
     tpu_address: str | None = None
     files: list[str] = field(default_factory=list)  # all that the hash of the source covers
     workdir: str | None = None  # from which the source's relative paths start
+    takes_turns: bool = False  # with other runs, as its launcher tells it through the run folder
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -6,6 +6,11 @@ from typing import Literal
 
 Direction = Literal["above", "below"]
 ACCURACY = "accuracy"
+# The losses and metrics that a PyTorch module can name without defining them.
+NATIVE_SCORES = (
+    *(ACCURACY, "cross_entropy", "binary_crossentropy", "huber"),
+    *("mse", "mean_squared_error", "mae", "mean_absolute_error"),
+)
 
 # By the words of Keras's metrics, and the usual names of users' own.
 _WORDS: dict[Direction, str] = {

@@ -6,11 +6,27 @@ A default therefore never changes. The worker reads this module: standard librar
 
 import hashlib
 import json
+import math
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from trainmark.spec.cell import Cell, Kind
+
+Task = Literal["classification", "causal-lm", "masked-lm"]
+Library = Literal["transformers", "timm", "torchvision"]
+OptimizerName = Literal["sgd", "adam", "adamw", "none", "model"]
+Schedule = Literal["constant", "cosine", "linear"]
+ALL_REDUCE = "all-reduce"  # the built-in network that trains nothing
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The one GPU, node or pair of nodes to which a profile with `each` is pinned."""
+
+    of: str  # the profile
+    nodes: tuple[str, ...]
+    gpu: int | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,8 @@ class Shape:
     gpu_model: str | None = None
     onednn: bool | None = None  # None leaves it to TensorFlow, which decides by the CPU's model
     stands_in_for: Kind | None = None  # the profile's own kind, in a rehearsal on the CPU
+    memory_mb: int | None = None  # that each replica may use
+    unit: Unit | None = None
 
     @property
     def meant_kind(self) -> Kind:
@@ -50,10 +68,27 @@ class NetworkSpec:
     metric: str | None = None
     digest: str | None = None
     pixels: Literal["raw", "scaled"] | None = None  # None is what the model turns out to need
+    library: Library | None = None
+    model: str | None = None  # its name in timm or torchvision; transformers reads the job's source
+    pretrained: bool = False
+    task: Task = "classification"
+    command: tuple[str, ...] = ()  # the user's own script, with its placeholders
+    # Whether PyTorch can train it without Keras. It is not in the hash.
+    native: bool = field(default=False, compare=False)
 
     @property
     def is_the_users(self) -> bool:
-        return bool(self.function or self.application or self.saved)
+        return bool(self.function or self.application or self.saved or self.library)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What a worker needs to know of the tokenizer that made a dataset."""
+
+    vocabulary: int
+    mask: int | None = None
+    special: tuple[int, ...] = ()  # which are never masked
+    pad: int | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +102,11 @@ class DataSpec:
     train_samples: int
     test_samples: int
     left_out: tuple[str, ...] = field(default=(), compare=False)  # what its files hold besides
+    inputs: tuple[str, ...] = ()  # the names of its input arrays, if it has several or is text
+    tokens: Tokens | None = None
+
+
+NO_DATA = DataSpec("", "", (), 0, 0, 0)  # of a workload that brings its own, or needs none
 
 
 def left_out_of(data: DataSpec) -> list[str]:
@@ -77,12 +117,29 @@ def left_out_of(data: DataSpec) -> list[str]:
 
 @dataclass(frozen=True)
 class Optimizer:
-    name: Literal["sgd", "adam", "none", "model"] = "sgd"
+    name: OptimizerName = "sgd"
     learning_rate: float = 0.01
     momentum: float = 0.0
     reference_batch: int | None = None
     drop_after: tuple[int, ...] = ()
     drop_factor: float = 0.1
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+    warmup_steps: int = 0
+    schedule: Schedule = "constant"
+
+    @property
+    def changes_by_step(self) -> bool:
+        return self.warmup_steps > 0 or self.schedule != "constant"
+
+    def factor(self, step: int, steps: int | None) -> float:
+        """On the epoch's rate, at this step of so many, counted from 0."""
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        if self.schedule == "constant" or not steps:
+            return 1.0
+        done = min(1.0, (step - self.warmup_steps) / max(1, steps - self.warmup_steps))
+        return 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
 
     def rate(self, batch: int, epoch: int) -> float:
         """The learning rate during `epoch`, counted from 1."""
@@ -113,6 +170,32 @@ class RunSpec:
     seed: int = 0
     rehearsal: bool = False
     repeat: int = 0
+    probe: bool = False  # it only asks whether its batch fits, and is in no comparison
+
+    @property
+    def workload(self) -> Literal["keras", "torch", "external", "all-reduce"]:
+        if self.network.command:
+            return "external"
+        if (self.network.builtin or self.cell.network) == ALL_REDUCE and self.data == NO_DATA:
+            return "all-reduce"
+        is_native = self.network.native and self.cell.framework == "torch"
+        return "torch" if is_native and self.cell.loop == "tuned" else "keras"
+
+    @property
+    def total_steps(self) -> int | None:
+        """None for a run that is counted in seconds."""
+        epochs = self.training.epochs
+        return epochs * self.steps_per_epoch if epochs else self.training.steps
+
+    @property
+    def least_format(self) -> int:
+        """2 if a reader of format 1 would take it for another run."""
+        stated = _without_defaults(self)
+        parts = stated | {"": stated, "optimizer": stated["training"].get("optimizer", {})}
+        is_new = any(set(names.split()) & set(parts.get(p, ())) for p, names in _SINCE_2.items())
+        return 1 + (
+            is_new or self.cell.strategy == "fsdp" or self.training.optimizer.name == "adamw"
+        )
 
     @property
     def run_seed(self) -> int:
@@ -128,25 +211,35 @@ class RunSpec:
         """`<cell>-<hash>`: the folder under runs/ that all repeats of this spec share."""
         # Data is what its digest says, whatever the config calls it.
         data = replace(self.data, name="", left_out=())
-        defining = _without_defaults(replace(self, repeat=0, data=data))
+        network = replace(self.network, native=False)
+        defining = _without_defaults(replace(self, repeat=0, data=data, network=network))
         text = json.dumps(defining, sort_keys=True, separators=(",", ":"))
         return f"{self.cell.name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
     @classmethod
     def from_dict(cls, raw: dict[str, Any]) -> "RunSpec":
-        data, training = raw["data"], raw["training"]
-        optimizer = training["optimizer"] | {
-            "drop_after": tuple(training["optimizer"]["drop_after"])
-        }
-        tuples = {name: tuple(data.get(name, ())) for name in ("input_shape", "left_out")}
-        parts: dict[str, Any] = {
-            "cell": Cell(**raw["cell"]),
-            "shape": Shape(**raw["shape"]),
-            "data": DataSpec(**data | tuples),
-            "training": Training(**training | {"optimizer": Optimizer(**optimizer)}),
-            "network": NetworkSpec(**raw["network"]),
-        }
-        return cls(**raw | parts)
+        spec: RunSpec = _from_json(cls, raw)
+        return spec
+
+
+_SINCE_2 = {
+    "": "probe",
+    "cell": "accumulate checkpointing compile_mode dotted",
+    "shape": "memory_mb unit",
+    "data": "inputs",
+    "network": "library task command",
+    "optimizer": "weight_decay clip_norm warmup_steps schedule",
+}
+
+
+def _from_json(kind: Any, raw: Any) -> Any:
+    """JSON has neither dataclasses nor tuples."""
+    options = (kind, *get_args(kind))
+    if isinstance(raw, dict) and (made := next(filter(is_dataclass, options), None)):
+        types = {item.name: item.type for item in fields(made)}
+        parts = {name: _from_json(types[name], value) for name, value in raw.items()}
+        return made(**parts)  # type: ignore[operator]
+    return tuple(_from_json(None, item) for item in raw) if isinstance(raw, list) else raw
 
 
 def _without_defaults(value: Any) -> Any:

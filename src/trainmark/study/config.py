@@ -5,7 +5,14 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    WrapValidator,
+    model_validator,
+)
 
 from trainmark.sections import (
     Count,
@@ -19,14 +26,20 @@ from trainmark.sections import (
     Word,
     tidy_key,
 )
-from trainmark.spec.cell import AXES, Framework, Kind, Loop, Precision, RnnKernel, Strategy
-from trainmark.spec.errors import suggestion
+from trainmark.spec.cell import Kind, Precision
 from trainmark.spec.metrics import Direction
-from trainmark.spec.run import Shape
+from trainmark.spec.run import Shape, Task
+from trainmark.study.axes import Axis, OptimizerConfig, Selector, number_or
 
-__all__ = ["Count", "Dataset", "Section", "Synthetic", "Word", "tidy_key"]  # released here
+# Released here.
+__all__ = [
+    "Axis", "Count", "Dataset", "OptimizerConfig", "Section", "Selector", "Synthetic", "Word",
+    "tidy_key",
+]  # fmt: skip
 LENGTHS = ("epochs", "steps", "seconds")
 TARGETS = ("target", "target_accuracy")
+ORIGINS = ("source", "transformers", "timm", "torchvision", "command")
+FIRST_ROUNDS = 3  # under `repeats: auto`
 
 
 def _safe_name(name: str) -> str:
@@ -38,10 +51,8 @@ def _safe_name(name: str) -> str:
     return name
 
 
-def _axis(name: str) -> str:
-    if name not in AXES:
-        raise ValueError(f"unknown axis '{name}'. {suggestion(name, AXES)}")
-    return name
+def _hyphenated(word: object) -> str:
+    return tidy_key(word).replace("_", "-")
 
 
 def _label_keys(labels: Any) -> Any:
@@ -51,7 +62,6 @@ def _label_keys(labels: Any) -> Any:
 
 
 Name = Annotated[str, AfterValidator(_safe_name)]
-Axis = Annotated[Word[str], AfterValidator(_axis)]
 
 
 class SlurmRequest(Section):
@@ -76,6 +86,10 @@ class Device(Section):
     address: str | None = None
     price_per_hour: Positive | None = None
     slurm: SlurmRequest = Field(default_factory=SlurmRequest)
+    python: str | None = None
+    memory_mb: Count | None = None
+    each: Word[Literal["gpu", "node", "pair"]] | None = None
+    peak_tflops: dict[Word[Precision], Positive] = {}
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
@@ -85,58 +99,51 @@ class Device(Section):
             raise ValueError("only a GPU has a slurm.gpu_model. Remove it, or set kind: gpu.")
         if self.nodes > 1 and self.kind == "tpu":
             raise ValueError("a TPU is reached by its address, not by nodes. Remove nodes.")
+        if self.python and self.image:
+            raise ValueError("it has both python and image. Keep the one that should run.")
+        if self.each == "gpu" and (self.kind != "gpu" or (self.replicas or 1) > 1):
+            raise ValueError("`each: gpu` runs on one GPU. Set kind: gpu, and remove replicas.")
+        if self.each and (self.nodes > 1 or self.kind == "tpu"):
+            raise ValueError("`each` chooses among CPU and GPU nodes itself. Remove nodes.")
         return self
 
     @property
     def shape(self) -> Shape:
         replicas = self.replicas or (None if self.kind == "tpu" else 1)
-        return Shape(
-            self.kind, replicas, self.nodes, self.threads, self.slurm.gpu_model, self.onednn
-        )
+        settings = self.nodes, self.threads, self.slurm.gpu_model, self.onednn
+        return Shape(self.kind, replicas, *settings, memory_mb=self.memory_mb)
 
 
 class Network(Section):
-    source: str
+    source: str | None = None
     args: dict[str, JsonValue] = {}
     loss: str | None = None
     metric: str | None = None
     files: Several[str] = []
     pixels: Word[Literal["raw", "scaled"]] | None = None
+    transformers: str | None = None
+    timm: str | None = None
+    torchvision: str | None = None
+    command: str | None = None
+    task: Annotated[Task, BeforeValidator(_hyphenated)] = "classification"
+    pretrained: bool = False
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        self.exactly_one(ORIGINS)
+        given = self.model_dump(exclude_defaults=True).keys()
+        if self.command and (unused := sorted(given - {"command", "args", "files"})):
+            raise ValueError(f"a command decides its own {unused[0]}. Remove that key.")
+        if self.pretrained and self.source:
+            raise ValueError("a source loads its own weights. Remove pretrained.")
+        if self.task != "classification" and (self.timm or self.torchvision):
+            raise ValueError("timm's and torchvision's networks classify images. Remove task.")
+        return self
 
 
 class Images(Section):
     base: str | None = None
     requirements: str | None = None
-
-
-class Selector(Section):
-    """Values of some axes. It matches the cells that have one of the values on each."""
-
-    network: Several[str] | None = None
-    device: Several[str] | None = None
-    batch: Several[Count] | None = None
-    framework: Several[Word[Framework]] | None = None
-    precision: Several[Word[Precision]] | None = None
-    jit: Several[bool] | None = None
-    strategy: Several[Word[Strategy]] | None = None
-    rnn_kernel: Several[Word[RnnKernel]] | None = None
-    loop: Several[Word[Loop]] | None = None
-
-
-class OptimizerConfig(Section):
-    name: Word[Literal["sgd", "adam", "none", "model"]] = "sgd"
-    learning_rate: Positive | None = None
-    momentum: Annotated[Fraction, Field(lt=1)] = 0.0
-    reference_batch: Count | None = None
-    drop_after: Several[Count] = []
-    drop_factor: Positive = 0.1
-
-    @model_validator(mode="after")
-    def _own_takes_no_settings(self) -> Self:
-        given = sorted(self.model_dump(exclude={"name"}, exclude_defaults=True))
-        if self.name == "model" and given:
-            raise ValueError(f"the model's own optimizer keeps its {given[0]}. Remove that key.")
-        return self
 
 
 class TargetConfig(Section):
@@ -156,7 +163,7 @@ def _named_optimizer(value: Any) -> Any:
 
 class StudyConfig(Section):
     description: str = ""
-    dataset: str | dict[str, str]
+    dataset: str | dict[str, str] = {}
     grid: Selector
     exclude: Several[Selector] = []
     baseline: Selector | None = None
@@ -169,7 +176,7 @@ class StudyConfig(Section):
     warmup_steps: Count | None = None
     target_accuracy: Fraction | None = None
     target: TargetConfig | None = None
-    repeats: Count = 3
+    repeats: Annotated[Count | Literal["auto"], WrapValidator(number_or("auto"))] = 3
     seed: Seed = 0
     trace: bool = False
     checkpoint_seconds: Positive = 300.0
@@ -177,6 +184,14 @@ class StudyConfig(Section):
     device_data_mb: Annotated[float, Field(ge=0)] | None = None
     labels: Annotated[dict[str, str], BeforeValidator(_label_keys)] = {}
     figures: FigureConfig = Field(default_factory=FigureConfig)
+    interleave: bool = False
+    resolution: Annotated[Positive, Field(lt=1)] = 0.02
+    budget_minutes: Positive | None = None
+    search: Word[Literal["throughput", "time_to_target", "cost"]] | None = None
+
+    @property
+    def least_repeats(self) -> int:
+        return FIRST_ROUNDS if self.repeats == "auto" else self.repeats
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

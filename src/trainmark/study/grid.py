@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainmark.spec.cell import AXES, Cell, always_compiles
+from trainmark.spec.cell import AXES, LARGEST, Cell, Framework, always_compiles, as_level
 from trainmark.spec.errors import UserError, suggestion
 from trainmark.study.config import Device, Selector, StudyConfig
 
@@ -32,32 +32,44 @@ def known_name(written: str, known: Collection[str], key: str, noun: str) -> str
     raise UserError(f"{key}: unknown {noun} '{written}'. {suggestion(written, known)}")
 
 
-def expand(study: StudyConfig, devices: Mapping[str, Device], networks: Collection[str]) -> Grid:
+def expand(
+    study: StudyConfig,
+    devices: Mapping[str, Device],
+    networks: Collection[str],
+    implied: Callable[[str], Framework | None] = lambda network: None,
+) -> Grid:
+    """`implied` gives the framework of a network that has only one."""
+
     def values(selector: Selector, key: str) -> Values:
         return _named_values(selector, key, {"device": list(devices), "network": networks})
 
     axes = values(study.grid, "grid")
-    _check_size(axes, study.repeats)
-    written = [
-        Cell(**dict(zip(axes, point, strict=True))) for point in itertools.product(*axes.values())
-    ]
-    # Where `jit: false` cannot be had, the cell says what runs. It may then equal its neighbour.
-    runs_as = {
-        cell: replace(cell, jit=True)
-        if always_compiles(cell.framework, devices[cell.device].kind)
-        else cell
-        for cell in written
-    }
+    _check_size(axes, study.least_repeats)
+
+    def as_it_runs(levels: dict[str, Any]) -> Cell:
+        """Where a value cannot be had, the cell says what runs. It may then equal its neighbour."""
+        unstated = {
+            "framework": implied(levels["network"]) or "tensorflow",
+            "jit": "compile_mode" in axes,
+        }
+        cell = Cell("", "", 1).moved(unstated | levels)
+        if always_compiles(cell.framework, devices[cell.device].kind):
+            return replace(cell, jit=True)
+        has_twin = not cell.jit and True in axes.get("jit", ())
+        return replace(cell, compile_mode="default") if has_twin else cell
+
+    points = itertools.product(*axes.values())
+    every = dict.fromkeys(as_it_runs(dict(zip(axes, point, strict=True))) for point in points)
     excluded: set[Cell] = set()
     for selector in study.exclude:
         rule = values(selector, "exclude")
-        matched = {cell for cell in runs_as.values() if _matches(cell, rule)}
+        matched = {cell for cell in every if _matches(cell, rule)}
         if not matched:
             raise UserError(
                 f"exclude: {_shown(rule)} matches no cell. Use values of the grid, or remove it."
             )
         excluded |= matched
-    cells = tuple(cell for cell in dict.fromkeys(runs_as.values()) if cell not in excluded)
+    cells = tuple(cell for cell in every if cell not in excluded)
     if not cells:
         raise UserError("exclude: it leaves the grid empty. Exclude less.")
     return Grid(cells, _baseline(values(study.baseline or Selector(), "baseline"), cells))
@@ -70,7 +82,13 @@ def _named_values(selector: Selector, key: str, names: Mapping[str, Collection[s
             values[axis] = list(known)
         elif axis in values:
             values[axis] = [known_name(name, known, f"{key}.{axis}", axis) for name in values[axis]]
-    return {axis: list(dict.fromkeys(listed)) for axis, listed in values.items()}
+    if "batch" in values:
+        values["batch"] = [LARGEST if size == "max" else size for size in values["batch"]]
+    # By their text, since 1, 1.0 and true are equal to Python.
+    return {
+        axis: list({repr(level): level for level in map(as_level, listed)}.values())
+        for axis, listed in values.items()
+    }
 
 
 def _check_size(axes: Values, repeats: int) -> None:
@@ -87,7 +105,7 @@ def _check_size(axes: Values, repeats: int) -> None:
 
 
 def _matches(cell: Cell, rule: Values) -> bool:
-    return all(getattr(cell, axis) in listed for axis, listed in rule.items())
+    return all(cell.value(axis) in listed for axis, listed in rule.items())
 
 
 def _baseline(rule: Values, cells: tuple[Cell, ...]) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from trainmark.sections import tidy_key
 from trainmark.spec.errors import UserError, suggestion
 from trainmark.spec.paths import ASSETS, CONFIG_FILE
 from trainmark.study.arguments import AS_TYPED, FILES_AS_TYPED
-from trainmark.study.config import LENGTHS, TARGETS, Config
+from trainmark.study.config import LENGTHS, ORIGINS, TARGETS, Config
 from trainmark.study.yaml_file import parse_yaml, read_yaml
 
 # A later layer that sets one of these replaces the earlier layer's choice among them.
-_ALTERNATIVES = (LENGTHS, TARGETS, ("path", "synthetic"))
+_ALTERNATIVES = (LENGTHS, TARGETS, ORIGINS, ("path", "synthetic"))
 _SECTIONS = {"studies": "study", "devices": "device", "datasets": "dataset", "networks": "network"}
 
 

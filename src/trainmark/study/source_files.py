@@ -47,6 +47,16 @@ def read_by(files: list[Path]) -> list[Path]:
     return sorted({path for file in files for path in _Code(file).read()} - set(files))
 
 
+def names_in(files: list[Path]) -> tuple[set[str], set[str]]:
+    """The top-level packages that these files import, and the names that they define."""
+    codes = [_Code(file) for file in files if file.suffix == ".py"]
+    nodes = [node for code in codes for node in code.nodes]
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    defined |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    defined |= {name for code in codes for name in code.bound}
+    return {name for code in codes for name in code.imported()}, defined
+
+
 class _Code:
     def __init__(self, path: Path) -> None:
         self.path, self.nodes = path, list[ast.AST]()

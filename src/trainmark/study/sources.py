@@ -25,7 +25,7 @@ def identify(network: Network) -> tuple[NetworkSpec, Path | None]:
 
 def identify_with_files(network: Network) -> tuple[NetworkSpec, Path | None, list[Path]]:
     """And every file that the spec's digest covers."""
-    source, named = network.source.strip(), _named_files(network.files)
+    source, named = str(network.source).strip(), named_files(network.files)
     spec = NetworkSpec(
         args=dict(network.args), loss=network.loss, metric=network.metric, pixels=network.pixels
     )
@@ -48,7 +48,7 @@ def identify_with_files(network: Network) -> tuple[NetworkSpec, Path | None, lis
             [*code, *(read_by(code) if top and "site-packages" not in top.parts else []), *named]
         )
     )
-    return replace(spec, digest=_digest(files) if files else None), top, files
+    return replace(spec, digest=digest_of(files) if files else None), top, files
 
 
 def _code_of(source: str) -> tuple[str, Path, list[Path]]:
@@ -71,7 +71,7 @@ def _code_of(source: str) -> tuple[str, Path, list[Path]]:
     return f"{place}:{function}", top, following_imports(code, top.parent) if is_local else code
 
 
-def _named_files(names: list[str]) -> list[Path]:
+def named_files(names: list[str]) -> list[Path]:
     files = []
     for name in names:
         path = Path(name).expanduser().absolute()
@@ -107,7 +107,7 @@ def _check_defines(path: Path, function: str) -> None:
         raise UserError(f"source: {path} has no function '{function}'. {hint}")
 
 
-def _digest(files: list[Path]) -> str:
+def digest_of(files: list[Path]) -> str:
     digest = hashlib.sha256()
     for path in files:
         if path.suffix != ".py":

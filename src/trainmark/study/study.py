@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainmark.records.manifest import Entry, Layout, Manifest
+from trainmark.spec.cell import Level
 from trainmark.spec.metrics import Target
 from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import RunSpec
@@ -18,7 +19,7 @@ class Study:
     folder: StudyFolder
     settings: StudyConfig
     specs: tuple[RunSpec, ...]  # one a cell, as its repeat 0
-    baseline: dict[str, bool | int | str]
+    baseline: dict[str, Level]
     devices: dict[str, Device]  # in a rehearsal, their stand-ins
     datasets: dict[str, Dataset | None]  # by DataSpec.name; None for a built-in one
     sources: dict[str, Path]  # by network: the user's file, or the top of their module
@@ -34,10 +35,11 @@ class Study:
 
         target = self.settings.target
         return Manifest(
+            format=max(spec.least_format for spec in self.specs),
             name=self.name,
             description=self.settings.description,
             rehearsal=self.specs[0].rehearsal,
-            repeats=self.settings.repeats,
+            repeats=self.settings.least_repeats,
             baseline=self.baseline,
             target_accuracy=self.settings.target_accuracy,
             target=Target(target.metric, target.direction) if target else None,
@@ -49,4 +51,10 @@ class Study:
                 if device.price_per_hour
             },
             cells=[entry(spec) for spec in self.specs],
+            peak_tflops={
+                name: {str(precision): peak for precision, peak in device.peak_tflops.items()}
+                for name, device in self.devices.items()
+                if device.peak_tflops
+            },
+            interleave=self.settings.interleave,
         )

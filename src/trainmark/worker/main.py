@@ -13,7 +13,7 @@ from trainmark.spec.job import INTERRUPTED, Job
 from trainmark.spec.paths import RunFolder
 from trainmark.spec.support import unsupported_reason
 from trainmark.spec.world import World
-from trainmark.worker import process
+from trainmark.worker import memory_cap, process
 from trainmark.worker.drafts import draft_so_far, write_draft
 from trainmark.worker.observe import nccl, sensors
 from trainmark.worker.observe.provenance import describe_machine
@@ -53,6 +53,15 @@ def run(job: Job) -> Record:
         status="ok", spec=spec, started_at=now(), machine=describe_machine(threads, None)
     )
     draft_so_far(job, world, record)
+
+    def out_of_memory(reason: str) -> None:
+        print(f"oom: {reason}")
+        write_draft(job, world, replace(record, status="oom", reason=reason))
+        process.leave(1 if world.rank else 0)
+
+    if spec.shape.kind == "cpu" and spec.shape.memory_mb:
+        cap_mb = spec.shape.memory_mb * (spec.shape.replicas or 1)
+        memory_cap.watch(cap_mb, sensors.peak_host_memory_mb, out_of_memory)
     try:
         if reason := unsupported_reason(spec):
             raise Unsupported(reason)

@@ -1,10 +1,10 @@
 """The columns of summary.csv and runs.csv. docs/results.md explains each."""
 
-from trainmark.analysis.evidence import EVIDENCE, observed
+from trainmark.analysis.evidence import FIRST_EVIDENCE, OF_PYTORCH, observed
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import Run
 from trainmark.analysis.summary import Row, Summary
-from trainmark.spec.cell import AXES
+from trainmark.spec.cell import FIRST_AXES
 from trainmark.stats.intervals import Estimate
 
 Value = str | int | float | bool | None
@@ -12,7 +12,11 @@ Columns = dict[str, Value]
 
 
 def axis_columns(of: CellRuns) -> Columns:
-    return {axis: getattr(of.cell, axis) for axis in AXES}
+    return {axis: getattr(of.cell, axis) for axis in FIRST_AXES}
+
+
+def later_axis_columns(of: CellRuns) -> Columns:
+    return {axis: level for axis, level in of.cell.levels.items() if axis not in FIRST_AXES}
 
 
 def summary_columns(row: Row, summary: Summary) -> Columns:
@@ -55,7 +59,7 @@ def summary_columns(row: Row, summary: Summary) -> Columns:
         ),
         "audit": row.audit.verdict if of.runs else None,
         "audit_detail": row.audit.detail if of.runs else None,
-        **{column: observed(of.counted, column) for column in EVIDENCE},
+        **{column: observed(of.counted, column) for column in FIRST_EVIDENCE},
         "cell": of.name,
         "label": summary.labels.cell(of),
         "key": of.key,
@@ -63,12 +67,19 @@ def summary_columns(row: Row, summary: Summary) -> Columns:
         "step_ms_median": _value(row.step_ms_median),
         "metric": _value(row.metric),
         "metric_name": of.metric_name,
+        **_with_bounds("tokens_per_s", row.tokens_per_s),
+        "mfu": row.mfu,
+        "input_wait_share": _value(row.input_wait_share),
+        **{column: observed(of.counted, column) for column in OF_PYTORCH},
+        **_places(of.counted),
+        **later_axis_columns(of),
     }
 
 
 def run_columns(run: Run, of: CellRuns, study: str) -> Columns:
     record = run.record
-    disturbance = vars(record.disturbance)
+    sensors = {name: v for name, v in vars(record.disturbance).items() if name.startswith("gpu_")}
+    disturbance = {name: v for name, v in vars(record.disturbance).items() if name not in sensors}
     return {
         **axis_columns(of),
         "hardware": record.machine.hardware,
@@ -92,7 +103,7 @@ def run_columns(run: Run, of: CellRuns, study: str) -> Columns:
         "throttling": " ".join(disturbance["throttling"] or []),
         "input_wait_share": record.evidence.input_wait_share if record.evidence else None,
         "resumed": bool(record.timing.resumed_at_steps),
-        **{column: observed([run], column) for column in EVIDENCE},
+        **{column: observed([run], column) for column in FIRST_EVIDENCE},
         "runtime": record.launch.runtime,
         "image_digest": record.launch.image_digest,
         "host": record.machine.host,
@@ -108,6 +119,20 @@ def run_columns(run: Run, of: CellRuns, study: str) -> Columns:
         "metric": run.metric,
         "metric_name": None if run.metric is None else of.metric_name,
         "suspended": bool(record.timing.suspended_at_steps),
+        "tokens_per_s": run.tokens_per_s,
+        **{column: observed([run], column) for column in OF_PYTORCH},
+        **_places([run]),
+        **sensors,
+        "turns": record.launch.turns,
+        **later_axis_columns(of),
+    }
+
+
+def _places(runs: list[Run]) -> Columns:
+    machines = [run.record.machine for run in runs]
+    return {
+        name: " ".join(sorted({getattr(machine, name) for machine in machines} - {None})) or None
+        for name in ("node", "gpu_uuid")
     }
 
 

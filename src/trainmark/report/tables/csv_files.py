@@ -15,8 +15,14 @@ from trainmark.analysis.run import measure
 from trainmark.analysis.summary import Summary, summarise
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import Record
-from trainmark.report.tables.columns import Value, axis_columns, run_columns, summary_columns
-from trainmark.spec.cell import AXES, Cell
+from trainmark.report.tables.columns import (
+    Columns,
+    Value,
+    axis_columns,
+    run_columns,
+    summary_columns,
+)
+from trainmark.spec.cell import FIRST_AXES, Cell, axes_of
 from trainmark.spec.files import atomic_file, write_atomically
 from trainmark.spec.run import DataSpec, RunSpec, Shape, Training
 
@@ -29,14 +35,20 @@ _NO_CELL = CellRuns(_NO_SPEC.cell, "", _NO_SPEC.shape, PENDING)
 def summary_frame(summary: Summary) -> pd.DataFrame:
     blank = summarise(Results(Manifest(name=""), [_NO_CELL], [], [], []))
     rows = [summary_columns(row, summary) for row in summary.rows]
-    return pd.DataFrame(rows, columns=list(summary_columns(blank.rows[0], blank)), dtype=object)
+    return _frame(rows, summary_columns(blank.rows[0], blank))
 
 
 def runs_frame(summary: Summary) -> pd.DataFrame:
     blank = run_columns(measure(Record(status="ok", spec=_NO_SPEC)), _NO_CELL, "")
     cells, study = summary.results.cells, summary.manifest.name
     rows = [run_columns(run, of, study) for of in cells for run in of.runs]
-    return pd.DataFrame(rows, columns=list(blank), dtype=object)
+    return _frame(rows, blank)
+
+
+def _frame(rows: list[Columns], blank: Columns) -> pd.DataFrame:
+    """Rows may differ in their dotted axes."""
+    empty = dict.fromkeys([*blank, *sorted({name for row in rows for name in row} - set(blank))])
+    return pd.DataFrame([empty | row for row in rows], columns=list(empty), dtype=object)
 
 
 def write_csv_files(summary: Summary, tables: Path) -> None:
@@ -71,11 +83,15 @@ def _field(value: Value) -> str:
 
 def _history(summary: Summary) -> Iterator[str]:
     """A large study has a million lines. JSON's encoder writes numbers ten times as fast as csv."""
-    yield csv_line([*AXES, "hardware", "repeat", "epoch", *_HISTORY, "status", "record", "study"])
+    later = axes_of(of.cell for of in summary.results.cells)[len(FIRST_AXES) :]
+    middle = ["hardware", "repeat", "epoch", *_HISTORY, "status", "record", "study"]
+    yield csv_line([*FIRST_AXES, *middle, *later])
     for of in summary.results.cells:
         for record in (run.record for run in of.runs if run.record.history.steps):
             start = csv_line([*axis_columns(of).values(), of.hardware, record.spec.repeat])[:-1]
-            end = csv_line([record.status, record.id, summary.manifest.name])
+            end = csv_line(
+                [record.status, record.id, summary.manifest.name, *map(of.cell.value, later)]
+            )
             columns = (getattr(record.history, name) for name in _HISTORY)
             epochs = msgspec.json.encode(list(zip(count(1), *columns, strict=False))).decode()
             lines = epochs[2:-2].replace("null", "").split("],[")

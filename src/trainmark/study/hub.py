@@ -1,0 +1,88 @@
+"""What a named model needs from a hub. It is fetched once, as compute nodes may be offline."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from trainmark.spec.errors import UserError
+from trainmark.spec.files import file_digest
+from trainmark.spec.run import Library
+
+WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+_DIGESTS = ".digests"
+
+
+def fetched(library: Library, name: str, pretrained: bool, cache: Path) -> tuple[Path, list[str]]:
+    """The model's folder in the cache, and the digests of its files."""
+    kind = "weights" if pretrained else "config"
+    folder = cache.absolute() / "models" / re.sub(r"[^\w.-]", "--", f"{library}-{kind}-{name}")
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            (made := Path(scratch, "model")).mkdir()
+            try:
+                _FETCHERS[library](name, pretrained, made)
+            except ImportError as error:
+                raise UserError(
+                    f"{library}: fetching weights needs {error.name} on this host. Install it."
+                ) from error
+            except (OSError, ValueError, RuntimeError) as error:
+                raise UserError(f"{library}: {cannot_fetch(name, error)}") from error
+            files = sorted(path for path in made.iterdir() if path.is_file())
+            (made / _DIGESTS).write_text(" ".join(map(file_digest, files)))
+            if not folder.is_dir():  # unless another process fetched it meanwhile
+                made.rename(folder)
+    return folder, (folder / _DIGESTS).read_text().split()
+
+
+def cannot_fetch(name: str, error: Exception) -> str:
+    cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+    return (
+        f"'{name}' is no folder here, and could not be fetched ({cause}). Check the name, and "
+        "that this host reaches the hub; a gated model needs HF_TOKEN."
+    )
+
+
+def _from_transformers(name: str, pretrained: bool, folder: Path) -> None:
+    if "/" not in name and not pretrained:
+        from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+        if name in CONFIG_MAPPING_NAMES:  # an architecture, which needs no download
+            (folder / "config.json").write_text(json.dumps({"model_type": name}))
+            return
+    _from_the_hub(name, ["config.json", *(WEIGHTS if pretrained else ())], folder)
+
+
+def _from_timm(name: str, pretrained: bool, folder: Path) -> None:
+    import timm
+
+    known = timm.get_pretrained_cfg(name)
+    if not (known and known.hf_hub_id):
+        raise ValueError("timm lists no weights for it")
+    _from_the_hub(known.hf_hub_id, ["model.safetensors"], folder)
+
+
+def _from_torchvision(name: str, pretrained: bool, folder: Path) -> None:
+    import pooch
+    from torchvision.models import get_model_weights
+
+    pooch.retrieve(get_model_weights(name).DEFAULT.url, None, "weights.pth", folder)
+
+
+def _from_the_hub(repository: str, patterns: list[str], folder: Path) -> None:
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    hf_hub_download(repository, patterns[0], local_dir=folder)
+    if patterns[1:]:
+        snapshot_download(repository, allow_patterns=patterns[1:], local_dir=folder)
+        if not any(folder.glob("*.safetensors")):
+            raise ValueError("it has no weights in the safetensors format")
+
+
+_FETCHERS: dict[Library, Callable[[str, bool, Path], None]] = {
+    "transformers": _from_transformers,
+    "timm": _from_timm,
+    "torchvision": _from_torchvision,
+}
