@@ -60,7 +60,6 @@ MODULES = {
     "worker.engines.torch_module": "worker.keras.torch_module",
     "worker.engines": "worker.keras.engines",
     "worker.evidence": "worker.observe.evidence",
-    "worker.feed": "worker.keras.feed",
     "worker.flops": "worker.keras.flops",
     "worker.gpus": "machine.gpu_sensors",
     "worker.host_memory": "machine.memory",

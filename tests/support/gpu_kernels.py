@@ -111,7 +111,7 @@ def examine(job):
     import tensorflow as tf
 
     from trainmark.worker.keras.engines import start_engine
-    from trainmark.worker.keras.feed import Split
+    from trainmark.worker.feed import Split
     from trainmark.worker.keras.task import build_task
 
     keras.backend.clear_session()

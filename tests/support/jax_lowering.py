@@ -19,7 +19,7 @@ def main():
     import jax
 
     from trainmark.worker.keras.engines import start_engine
-    from trainmark.worker.keras.feed import Split
+    from trainmark.worker.feed import Split
     from trainmark.worker.keras.task import build_task
 
     split = Split.open(Path(job.data_dir), "train", spec.data.train_samples)

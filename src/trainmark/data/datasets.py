@@ -121,7 +121,10 @@ def _local_spec(name: str, entry: Dataset, cache: Path, *, stored: bool) -> Data
 
 def _stamp(name: str, entry: Dataset, listing: Listing) -> str:
     """Changes when any file may have. The change time tells even where `cp -p` kept the other."""
-    states = ((str(file), (listing.root / file).stat()) for file in listing.files)
+    tokenizer = Path(entry.tokenizer).expanduser().absolute().glob("*") if entry.tokenizer else ()
+    states = (
+        (str(file), (listing.root / file).stat()) for file in (*listing.files, *sorted(tokenizer))
+    )
     files = [(file, state.st_size, state.st_mtime_ns, state.st_ctime_ns) for file, state in states]
     settings = entry.model_dump(exclude={"path"})
     return _digest(_READERS, name, settings, str(listing.root.resolve()), files)

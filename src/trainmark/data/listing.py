@@ -75,6 +75,10 @@ def is_array_file(file: PurePath) -> bool:
     return _visible(file.name) and bool(re.search(r"(\.npy|ubyte(\.gz)?)$", file.name, re.I))
 
 
+def is_table(file: PurePath) -> bool:
+    return file.suffix.lower() in (".csv", ".tsv", ".parquet")
+
+
 def split_named(word: str) -> str | None:
     return next((split for split, words in _SPLITS.items() if word.lower() in words), None)
 

@@ -1,7 +1,10 @@
 """From what an attempt left in its run folder to a stored record."""
 
 import shutil
+from collections import deque
+from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 import msgspec
@@ -12,6 +15,8 @@ from trainmark.records.read import read_runs, readable_draft
 from trainmark.records.record import CUT_OFF, UNFINISHED, Launch, Record, now
 from trainmark.records.write import store
 from trainmark.spec.files import write_atomically
+
+_LAST_LINES = 3
 
 
 def _launch_file(ticket: Ticket) -> Path:
@@ -45,10 +50,23 @@ def record_of(ticket: Ticket, outcome: Outcome, started_at: str | None) -> Recor
         record = replace(record, status=outcome.status, reason=outcome.reason, ended_at=now())
     if record.status == "failed" and outcome.diagnosis:
         record = replace(record, reason=f"{outcome.diagnosis} {record.reason}")
+    if record.status in UNFINISHED and record.spec.network.command:
+        record = replace(record, reason=f"{record.reason} {_last_words(ticket.log)}".strip())
     if record.disturbance.other_gpu_processes is None:
         others = replace(record.disturbance, other_gpu_processes=outcome.other_gpu_processes)
         record = replace(record, disturbance=others)
     return record
+
+
+def _last_words(log: Path) -> str:
+    """Of a user's script, in this attempt."""
+    with suppress(OSError), log.open(errors="replace") as stream:
+        lines = [line.strip() for line in deque(stream, maxlen=50)]
+        attempt = takewhile(lambda line: not line.startswith("--- attempt"), reversed(lines))
+        own = [line for line in attempt if not line.startswith(("failed: ", "Compiled in "))]
+        if said := [line[-200:] for line in own if line.strip("^~=- ")][:_LAST_LINES]:
+            return f"Its log ends: {' | '.join(reversed(said))}"
+    return ""
 
 
 def file_record(ticket: Ticket, record: Record) -> None:

@@ -3,15 +3,18 @@
 It starts once a run, so it imports nothing heavy.
 """
 
+import signal
 import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from trainmark.launch.filing import file_record, note_launch, read_draft, record_of
 from trainmark.launch.node import Outcome, job_file, run_worker
-from trainmark.launch.process import Cause, Stall
+from trainmark.launch.process import Cause, Ending, Stall
 from trainmark.launch.slurm.ranks import run_ranks
 from trainmark.launch.ticket import Ticket
 from trainmark.machine import slurm
@@ -23,33 +26,95 @@ from trainmark.spec.errors import UserError
 from trainmark.spec.files import write_atomically
 
 STOPPED = 130
+# How an attempt in company tells its leader what is left to do.
+_AGAIN_ALONE, _OUT_OF_TIME = 76, 77
+_MUST_END = {STOPPED, _OUT_OF_TIME}
 _CHECKPOINT_MARGIN_S = 120
 
 
 def launch(ticket: Ticket, threads: int) -> int:
     """Returns the job's exit status."""
     with nullcontext() if ticket.slurm else host_lock(exclusive=True):
-        # Its launcher was killed, or the disk was full. A checkpoint holds a cut-off run better.
-        draft = read_draft(ticket) if ticket.run.checkpoints() else readable_draft(ticket.run)
-        if draft:
-            file_record(ticket, draft)
-        # The job of an invocation that was killed may have finished the run meanwhile.
-        if finished := finished_since_planning(ticket):
-            return announce(ticket, finished)
-        if ticket.network_source:
-            _check_unedited(ticket, ticket.network_source)
-        return _attempt(ticket, threads)
+        if ticket.led_by and (tried := _tried_by_its_leader(ticket)):
+            return int(tried.status in UNFINISHED)
+        others = (Ticket.read(Path(file)) for file in ticket.company)
+        tickets = [ticket, *(other for other in others if not other.earlier_job)]
+        open_runs = [each for each in tickets if not _is_settled(each)]
+        for each in open_runs:
+            _check_unedited(each)
+        if len(open_runs) > 1:
+            statuses = _in_company(open_runs, threads)
+        else:
+            statuses = {each.name: _attempt(each, threads) for each in open_runs}
+        if STOPPED in statuses.values():
+            return STOPPED
+        # On the host, each of the others has a job of its own that fails for it.
+        return max(statuses.values(), default=0) if ticket.slurm else statuses.get(ticket.name, 0)
 
 
-def _check_unedited(ticket: Ticket, source: str) -> None:
+def _is_settled(ticket: Ticket) -> bool:
+    # Its launcher was killed, or the disk was full. A checkpoint holds a cut-off run better.
+    draft = read_draft(ticket) if ticket.run.checkpoints() else readable_draft(ticket.run)
+    if draft:
+        file_record(ticket, draft)
+    # The job of an invocation that was killed may have finished the run meanwhile.
+    if finished := finished_since_planning(ticket):
+        announce(ticket, finished)
+    return finished is not None
+
+
+def _tried_by_its_leader(ticket: Ticket) -> Record | None:
+    records = read_runs(ticket.folder, ticket.job.spec.key, ticket.job.spec.repeat)
+    new = (record for record in records[::-1] if record.id not in ticket.supersedes)
+    return next((record for record in new if record.launch.invocation == ticket.invocation), None)
+
+
+def _in_company(tickets: list[Ticket], threads: int) -> dict[str, int]:
+    """As many at a time as there is room for. The rest go alone, as do those that company hurt."""
+    from trainmark.launch import company
+
+    statuses: dict[str, int] = {}
+    waiting = [ticket for ticket in tickets if company.can_take_turns(ticket)]
+    before = [ticket.run.checkpoints() for ticket in tickets]
+    while len(group := company.that_fit(waiting)) > 1 and not _MUST_END & {*statuses.values()}:
+        attempt = partial(_attempt, threads=threads, others=len(group) - 1)
+        endings = company.take_turns(group, attempt)
+        # One that a signal reached before its worker had started has died of it.
+        statuses |= {t.name: STOPPED if n < 0 else n for t, n in zip(group, endings, strict=True)}
+        waiting = [ticket for ticket in waiting if ticket.name not in statuses]
+    if _OUT_OF_TIME in statuses.values() and (allocation := slurm.allocation()):
+        progressed = 0 in statuses.values() or before != [t.run.checkpoints() for t in tickets]
+        if obstacle := _requeue(tickets[0], allocation, progressed):
+            outcome = Outcome("timeout", f"It reached the job's time limit. {obstacle}")
+            late = (
+                t
+                for t in tickets
+                if statuses.get(t.name, _OUT_OF_TIME) in (_OUT_OF_TIME, _AGAIN_ALONE)
+            )
+            return {t.name: _filed(t, record_of(t, outcome, None)) for t in late}
+        return {tickets[0].name: STOPPED}
+    for ticket in tickets:
+        if (
+            statuses.get(ticket.name, _AGAIN_ALONE) == _AGAIN_ALONE
+            and STOPPED not in statuses.values()
+        ):
+            statuses[ticket.name] = _attempt(ticket, threads)
+    return statuses
+
+
+def _check_unedited(ticket: Ticket) -> None:
     """Or the new code's timings would be stored under the old code's hash."""
+    if not (written := ticket.network_source or ticket.network_command):
+        return
     from trainmark.study.config import Network
-    from trainmark.study.sources import identify
+    from trainmark.study.networks import identified
 
-    network = Network(source=source, files=ticket.network_files)
-    if identify(network)[0].digest != ticket.job.spec.network.digest:
+    network = Network(
+        source=ticket.network_source, command=ticket.network_command, files=ticket.network_files
+    )
+    if identified("", network, Path()).spec.digest != ticket.job.spec.network.digest:
         raise UserError(
-            f"{ticket.title}: {source} was edited after this run was planned. "
+            f"{ticket.title}: {written} was edited after this run was planned. "
             "Run the same command again to measure the new code."
         )
 
@@ -61,7 +126,8 @@ def finished_since_planning(ticket: Ticket) -> Record | None:
     return next((record for record in new if record.status not in UNFINISHED), None)
 
 
-def _attempt(ticket: Ticket, threads: int) -> int:
+def _attempt(ticket: Ticket, threads: int, others: int = 0) -> int:
+    """`others` is the number of runs with which it takes turns."""
     started_at, allocation = now(), slurm.allocation()
     checkpoints = ticket.run.checkpoints()
     ticket.run.draft.unlink(missing_ok=True)
@@ -85,12 +151,33 @@ def _attempt(ticket: Ticket, threads: int) -> int:
             ticket.run.draft.unlink(missing_ok=True)  # what it had measured is in its checkpoint
             _say(f"{ticket.title}: stopped. Run the same command again to go on.")
             return STOPPED
+        if outcome.stopped_for == "time limit" and others:
+            ticket.run.draft.unlink(missing_ok=True)
+            return _OUT_OF_TIME
         if outcome.stopped_for == "time limit" and allocation:
             progressed = ticket.run.checkpoints()[-1:] > checkpoints[-1:]
             if not (obstacle := _requeue(ticket, allocation, progressed)):
                 return STOPPED
             outcome = replace(outcome, reason=f"{outcome.reason} {obstacle}")
     record = record_of(ticket, outcome, started_at)
+    if others and _may_be_for_company(record, outcome):
+        _say(f"{ticket.title}: {record.status} beside other runs, so it will run alone.")
+        ticket.run.draft.unlink(missing_ok=True)
+        return _AGAIN_ALONE
+    if others and (held := record.disturbance.other_gpu_processes):
+        strangers = replace(record.disturbance, other_gpu_processes=max(0, held - others))
+        record = replace(record, disturbance=strangers)
+    return _filed(ticket, record)
+
+
+def _may_be_for_company(record: Record, outcome: Outcome) -> bool:
+    """Memory may have run out, or a GPU may admit only one process."""
+    was_killed = Ending(outcome.exit_status).signal == signal.SIGKILL
+    on_gpu = record.spec.shape.kind == "gpu"
+    return record.status == "oom" or (record.status == "failed" and (was_killed or on_gpu))
+
+
+def _filed(ticket: Ticket, record: Record) -> int:
     file_record(ticket, record)
     if record.status != "ok":
         with suppress(OSError), ticket.log.open("a") as log:

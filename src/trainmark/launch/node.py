@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -15,10 +16,11 @@ from trainmark.launch.runtimes.task import READY
 from trainmark.launch.ticket import Ticket
 from trainmark.machine.gpus import LOCKED, TURING, Build, Driver, find_gpus, idlest, too_old
 from trainmark.machine.hardware import gpu_lack, usable_cpus
-from trainmark.machine.software import host_build, host_libtpu
+from trainmark.machine.software import host_build, host_libtpu, python_problem
 from trainmark.records.record import Status
 from trainmark.spec.job import INTERRUPTED, Job
-from trainmark.spec.paths import ASSETS
+from trainmark.spec.paths import ASSETS, PACKAGE
+from trainmark.spec.run import NO_DATA
 
 WORKER = ASSETS / "workflow" / "scripts" / "train.py"
 _LOCKED_LIBTPU = VENV / "lib/python3.11/site-packages/libtpu/libtpu.so"
@@ -66,14 +68,25 @@ def run_worker(
     if shape.kind != "cpu":
         _allow_pinned_memory()
     environment = {**tpu_plugin_settings(ticket), **environment}
+    if job.takes_turns and gpus:  # or the first to start would take nearly all of the card
+        environment |= {
+            "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        }
+    if not ticket.image_receipt and (ticket.python or job.spec.network.command):
+        environment["PYTHONPATH"] = _path_with_trainmark(ticket)
+    threads_given = {"OMP_NUM_THREADS": str(shape.threads or cpus)}
+    data = [Path(job.data_dir)] if job.spec.data != NO_DATA else []
     task = Task(
         WORKER,
         (str(job_file(ticket)),),
-        readable=(Path(job.data_dir), *_network_files(job)),
+        readable=(*data, *_network_files(job)),
         writable=(ticket.run.root,),
-        environment={"OMP_NUM_THREADS": str(shape.threads or cpus), **environment},
+        environment={**threads_given, **environment, **job.spec.cell.environment},
         kind=shape.kind,
         gpus=tuple(gpu.uuid for gpu in gpus),
+        python=ticket.python,
+        inherits_all=bool(job.spec.network.command),
     )
     image = ticket.image()
     runtime = runtime_named(image.runtime if image else "host")
@@ -85,6 +98,15 @@ def run_worker(
     )
 
 
+def _path_with_trainmark(ticket: Ticket) -> str:
+    """The package alone: the folder around it may be all of another Python's site-packages."""
+    link = ticket.run.root / "code" / PACKAGE.name
+    link.parent.mkdir(exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(PACKAGE)
+    return os.pathsep.join(filter(None, [str(link.parent), os.environ.get("PYTHONPATH")]))
+
+
 def _is_locked(image_receipt: str) -> bool:
     return not Path(image_receipt).name.startswith(READY)
 
@@ -92,7 +114,7 @@ def _is_locked(image_receipt: str) -> bool:
 def _known_build(ticket: Ticket) -> Build | None:
     framework = ticket.job.spec.cell.framework
     if not ticket.image_receipt:
-        return host_build(framework)
+        return None if ticket.python else host_build(framework)
     return LOCKED[framework] if _is_locked(ticket.image_receipt) else None
 
 
@@ -128,6 +150,8 @@ def _shortfall(ticket: Ticket, cpus: int, driver: Driver) -> str | None:
     """Snakemake cuts oversized requests down without a word, and clusters are misconfigured."""
     if ticket.cpus and cpus < ticket.cpus:
         return f"The profile asks for {ticket.cpus} CPU cores, and the job was given {cpus}."
+    if ticket.python and (problem := python_problem(ticket.python)):
+        return problem
     shape = ticket.job.spec.shape
     if shape.kind != "gpu" or not (missing := gpu_lack(shape, driver)):
         return None

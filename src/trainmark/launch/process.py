@@ -1,10 +1,8 @@
 """Running a task to its end: signals are passed on, and it never outlives its launcher."""
 
-import ctypes
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ from typing import IO, Any, Literal
 
 from trainmark.launch.runtimes import Image, Runtime, Task
 from trainmark.machine.cgroup import oom_kills
+from trainmark.machine.programs import die_with_parent
 
 Cause = Literal["signal", "stall", "time limit"]
 
@@ -21,7 +20,6 @@ TICK_S = 0.25
 GRACE_S: dict[Cause, float] = {"signal": 60.0, "time limit": 60.0, "stall": 5.0}
 # srun passes SIGUSR1 on to its tasks, whereas SIGTERM makes it kill them.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -143,13 +141,11 @@ def _guarded(runtime: Runtime, task: Task) -> Iterator[Callable[[], None]]:
         finally:
             os._exit(0)
     os.close(reading)
-    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
     def enlist() -> None:
         """Called in the task's process, so that there is no moment when it is unguarded."""
         os.write(writing, str(os.getpid()).encode())
-        if prctl:  # in case the guard is killed along with the launcher
-            prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+        die_with_parent(signal.SIGTERM)  # in case the guard is killed along with the launcher
 
     try:
         yield enlist

@@ -10,16 +10,21 @@ import msgspec
 
 from trainmark.data.datasets import data_folder
 from trainmark.launch.containers.build import forget_if_gone
-from trainmark.launch.containers.images import ImagePlan, plan_image
+from trainmark.launch.containers.images import (
+    ImagePlan,
+    Stack,
+    in_the_users_environment,
+    plan_image,
+    stack_of,
+)
 from trainmark.launch.slurm.request import Request, request_for
 from trainmark.launch.ticket import Ticket
 from trainmark.machine import slurm
 from trainmark.machine.software import commit
 from trainmark.plan.planner import PendingRun
-from trainmark.spec.cell import Framework
 from trainmark.spec.job import Job
-from trainmark.spec.run import NO_DATA
-from trainmark.study.config import Config, Dataset, Device
+from trainmark.spec.run import NO_DATA, RunSpec
+from trainmark.study.config import Config, Dataset, Device, Network
 from trainmark.study.study import Study
 
 
@@ -34,13 +39,14 @@ class Queue:
     datasets: dict[str, tuple[str, Dataset | None]] = field(default_factory=dict)  # by digest
     images: dict[tuple[str, str | None, str], ImagePlan] = field(default_factory=dict)
     gres: bool = True  # whether the cluster hands GPUs out
+    leaders: dict[str, str] = field(default_factory=dict)  # by what the runs of a company share
 
     @property
     def cache(self) -> Path:
         return Path(self.config.cache).expanduser().absolute()
 
-    def add_image(self, device: Device, framework: Framework) -> ImagePlan | None:
-        if self.runtime == "host":
+    def add_image(self, device: Device, framework: Stack) -> ImagePlan | None:
+        if self.runtime == "host" or device.python:
             return None
         key = (device.kind, device.image, framework)
         if key not in self.images:
@@ -52,8 +58,11 @@ class Queue:
 
     def add_run(self, study: Study, run: PendingRun) -> None:
         spec, device, settings = run.cell.spec, run.cell.device, study.settings
+        cell = spec.cell
         root, source = study.folder.root.absolute(), study.sources.get(spec.cell.network)
-        image = self.add_image(device, spec.cell.framework)
+        is_own = in_the_users_environment(spec, device, self.config)
+        image = None if is_own else self.add_image(device, stack_of(spec))
+        network = self.config.networks.get(cell.network) or Network(source=cell.network)
         inputs = self.image_receipts(image)
         if spec.data != NO_DATA:
             self.datasets[spec.data.digest] = (spec.data.name, study.datasets[spec.data.name])
@@ -69,9 +78,8 @@ class Queue:
             checkpoint_s=settings.checkpoint_seconds,
             tpu_address=device.address,
             files=[str(file) for file in study.files.get(spec.cell.network, [])],
-            workdir=str(Path.cwd()) if source else None,
+            workdir=str(Path.cwd()) if source or spec.network.command else None,
         )
-        cell = spec.cell
         variant = spec.key.removeprefix(f"{cell.network}-{cell.device}-b{cell.batch}-")
         name = f"{study.name}/{cell.network}/{cell.device}/{cell.batch}/{variant}/{run.repeat}"
         self.tickets[name] = Ticket(
@@ -80,8 +88,10 @@ class Queue:
             invocation=self.folder.name,
             supersedes=run.supersedes,
             image_receipt=str(image.receipt) if image else None,
-            network_source=self.config.networks[spec.cell.network].source if source else None,
-            network_files=self.config.networks[spec.cell.network].files if source else [],
+            network_source=network.source if source else None,
+            network_files=network.files,
+            network_command=network.command,
+            python=device.python and str(Path(device.python).expanduser().absolute()),
             stall_s=settings.stall_seconds,
             commit=self.commit,
             memory_request_mb=slurm.memory_request_mb(device.slurm.mem_mb, submitted=submitted),
@@ -90,6 +100,23 @@ class Queue:
             slurm=None if self.site is None else request_for(device, self.site, gres=self.gres),
             takes_every_gpu=device.kind == "gpu" and not self.gres,
         )
+        if settings.interleave and _may_take_turns(spec):
+            self._join_company(name, study.name)
+
+    def _join_company(self, name: str, study: str) -> None:
+        """The first run of a round on this hardware leads the others."""
+        ticket, spec = self.tickets[name], self.tickets[name].job.spec
+        shared = repr((study, spec.repeat, spec.shape.kind, spec.shape.gpu_model, ticket.slurm))
+        if (first := self.leaders.setdefault(shared, name)) != name:
+            leader, file = self.tickets[first], self._ticket_file(name).absolute()
+            inputs = list(dict.fromkeys([*leader.inputs, *ticket.inputs]))
+            self.tickets[first] = replace(
+                leader, inputs=inputs, company=[*leader.company, str(file)]
+            )
+            self.tickets[name] = replace(ticket, led_by=first)
+
+    def _ticket_file(self, name: str) -> Path:
+        return self.folder / "runs" / f"{name}.json"
 
     @staticmethod
     def run_name(ticket_name: str) -> str:
@@ -100,6 +127,9 @@ class Queue:
     def receipt(self, name: str) -> str:
         """Its ending chooses the rule."""
         ticket = self.tickets[name]
+        leader = self.tickets.get(ticket.led_by or "")
+        if leader and ticket.slurm and not (ticket.earlier_job or leader.earlier_job):
+            return self.receipt(str(ticket.led_by))  # one SLURM job measures them all
         ending = "awaited" if ticket.earlier_job else "submitted" if ticket.slurm else "trained"
         return f"{self.folder}/runs/{name}.{ending}"
 
@@ -107,7 +137,7 @@ class Queue:
         for kind in ("data", "images"):
             (self.folder / kind).mkdir(parents=True, exist_ok=True)
         for name, ticket in self.tickets.items():
-            ticket.write(self.folder / "runs" / f"{name}.json")
+            ticket.write(self._ticket_file(name))
         for digest, (name, entry) in self.datasets.items():
             order = [name, entry and entry.model_dump(mode="json"), str(self.cache)]
             (self.folder / "data" / f"{digest}.json").write_bytes(msgspec.json.encode(order))
@@ -115,6 +145,13 @@ class Queue:
             forget_if_gone(image)
             text = msgspec.json.encode(image, enc_hook=str)
             (self.folder / "images" / f"{image.name}.json").write_bytes(text)
+
+
+def _may_take_turns(spec: RunSpec) -> bool:
+    """A TPU takes one process at a time, and turns are handed out within one host."""
+    shape = spec.shape
+    is_here = shape.nodes == 1 and not slurm.outside_allocation()
+    return is_here and shape.kind != "tpu" and not (spec.probe or shape.unit)
 
 
 def read_data_order(path: Path) -> tuple[str, Dataset | None, Path]:

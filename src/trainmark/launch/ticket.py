@@ -29,6 +29,10 @@ class Ticket:
     earlier_job: str | None = None  # which an invocation that died submitted for this run
     network_files: list[str] = field(default_factory=list)  # as the config writes them
     takes_every_gpu: bool = False  # of its nodes, as the cluster does not hand GPUs out
+    python: str | None = None  # the user's own, which runs the worker on the host
+    network_command: str | None = None  # as the config writes it
+    company: list[str] = field(default_factory=list)  # the tickets' files of the runs that it leads
+    led_by: str | None = None  # the name of the ticket whose job measures this run too
 
     @property
     def name(self) -> str:

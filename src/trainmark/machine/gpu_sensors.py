@@ -7,6 +7,7 @@ from trainmark.machine import nvml
 
 # nvmlClocksEventReasons. Being idle or held at an application clock is not throttling.
 _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x60: "heat", 0x80: "power brake"}
+_SM_CLOCK, _CORE_SENSOR = 1, 0  # NVML_CLOCK_SM and NVML_TEMPERATURE_GPU
 
 
 def driver_version() -> dict[str, str]:
@@ -29,9 +30,25 @@ class Gpus:
         ]
         self._handles = [] if None in handles else handles
 
-    def _each(self, query: str) -> list[Any] | None:
-        answers = [nvml.ask(f"DeviceGet{query}", handle) for handle in self._handles]
+    def _each(self, query: str, *arguments: int) -> list[Any] | None:
+        answers = [nvml.ask(f"DeviceGet{query}", handle, *arguments) for handle in self._handles]
         return answers if answers and None not in answers else None
+
+    def model(self) -> str | None:
+        return " + ".join(sorted(set(self._each("Name") or []))) or None
+
+    def uuids(self) -> str | None:
+        return " ".join(self._each("UUID") or []) or None
+
+    def conditions(self) -> dict[str, float]:
+        """By the record's name for it, each reading of the GPU that is worst off."""
+        readings = {
+            "gpu_clock_mhz": (min, self._each("ClockInfo", _SM_CLOCK), 1),
+            "gpu_power_limit_w": (min, self._each("EnforcedPowerLimit"), 1000),
+            "gpu_temperature_c": (max, self._each("Temperature", _CORE_SENSOR), 1),
+            "gpu_link_width": (min, self._each("CurrPcieLinkWidth"), 1),
+        }
+        return {name: worst(each) / unit for name, (worst, each, unit) in readings.items() if each}
 
     def memory_bytes(self) -> int | None:
         memories = self._each("MemoryInfo")

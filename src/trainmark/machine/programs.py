@@ -1,8 +1,10 @@
 """The one way to ask another program a question."""
 
+import ctypes
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +13,8 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 GRACE_S = 10
+
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,12 @@ def started(argv: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[by
                 process.wait(GRACE_S)
             signal_group(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def die_with_parent(number: int) -> None:
+    """Have Linux send this signal once the parent has ended."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 def signal_group(pid: int, number: int) -> None:

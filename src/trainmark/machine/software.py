@@ -42,6 +42,18 @@ def missing_framework(framework: Framework, kind: Kind) -> str | None:
     return None
 
 
+@cache
+def python_problem(python: str) -> str | None:
+    """Why the user's own interpreter cannot run the worker."""
+    if not os.access(python, os.X_OK) or Path(python).is_dir():
+        return f"python: {python} cannot be run. Give the path of an environment's bin/python."
+    if not ask(
+        [python, "-c", "import sys, numpy; sys.exit(sys.version_info < (3, 11))"], seconds=120
+    ).ok:
+        return f"python: {python} must be Python 3.11 or later, with NumPy installed."
+    return None
+
+
 def missing_tpu_library(framework: Framework) -> str | None:
     """JAX looks in these two places alone, whereas TensorFlow has builds that hold their own."""
     if framework != "jax" or host_libtpu() or "TPU_LIBRARY_PATH" in os.environ:

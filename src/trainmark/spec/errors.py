@@ -15,5 +15,13 @@ def suggestion(word: object, known: Iterable[object]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Use one of: {', '.join(choices)}."
 
 
+def cannot_fetch(name: str, error: Exception) -> str:
+    cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+    return (
+        f"'{name}' is no folder here, and could not be fetched ({cause}). Check the name, and "
+        "that this host reaches the hub; a gated model needs HF_TOKEN."
+    )
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -3,12 +3,17 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from trainmark.spec.run import RunSpec
 
 # The worker's exit status once SIGTERM has made it save a checkpoint and stop. It exits with 0
 # whenever it has written a draft record, whatever that record's status.
 INTERRUPTED = 75
+# The variable that tells `timed`, in a user's script, where the worker listens.
+STOPWATCH = "TRAINMARK_STOPWATCH"
+# What a run that takes turns asks for next: to load and warm up, to train, or to be examined.
+Stage = Literal["load", "train", "examine"]
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,16 @@ class RunFolder:
     def trace(self) -> Path:
         return self.root / "trace.json"
 
+    @property
+    def turn_wanted(self) -> Path:
+        """A pipe from a worker that takes turns."""
+        return self.root / "turn-wanted"
+
+    @property
+    def turn_granted(self) -> Path:
+        """And one to it."""
+        return self.root / "turn-granted"
+
     def checkpoint(self, step: int) -> Path:
         return self.root / f"checkpoint-{step:012d}.npz"
 

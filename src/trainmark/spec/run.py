@@ -182,6 +182,11 @@ class RunSpec:
         return "torch" if is_native and self.cell.loop == "tuned" else "keras"
 
     @property
+    def processes_a_node(self) -> int:
+        """That the worker starts. A command starts its own."""
+        return (self.shape.replicas or 1) if self.workload in ("torch", "all-reduce") else 1
+
+    @property
     def total_steps(self) -> int | None:
         """None for a run that is counted in seconds."""
         epochs = self.training.epochs

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from trainmark.spec.errors import UserError
+from trainmark.spec.errors import UserError, cannot_fetch
 from trainmark.spec.files import file_digest
 from trainmark.spec.run import Library
 
@@ -35,14 +35,6 @@ def fetched(library: Library, name: str, pretrained: bool, cache: Path) -> tuple
             if not folder.is_dir():  # unless another process fetched it meanwhile
                 made.rename(folder)
     return folder, (folder / _DIGESTS).read_text().split()
-
-
-def cannot_fetch(name: str, error: Exception) -> str:
-    cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
-    return (
-        f"'{name}' is no folder here, and could not be fetched ({cause}). Check the name, and "
-        "that this host reaches the hub; a gated model needs HF_TOKEN."
-    )
 
 
 def _from_transformers(name: str, pretrained: bool, folder: Path) -> None:

@@ -12,24 +12,31 @@ import numpy as np
 
 from trainmark.spec.job import Job
 from trainmark.spec.paths import RunFolder
-from trainmark.spec.run import RunSpec
+from trainmark.spec.run import NO_DATA, RunSpec
 from trainmark.spec.world import World
 from trainmark.worker import checkpoint
 from trainmark.worker.observe.sensors import Sensors
 from trainmark.worker.outcomes import Interrupted
 from trainmark.worker.progress import Progress
 from trainmark.worker.suspensions import Suspensions
-from trainmark.worker.workload import Clock, Workload
+from trainmark.worker.turns import await_turn
+from trainmark.worker.workload import Clock, OnWindow, Workload
 
 # A window is long enough to dwarf its syncs, and short enough for SIGTERM to be heard in time.
 SHORTEST_WINDOW_S, LONGEST_WINDOW_S = 0.25, 5.0
 WINDOWS_A_RUN = 400
+# The shorter the turns, the more of the machine's drift falls on all runs alike.
+SHORTEST_TURN_S, FEWEST_STEPS_A_TURN = 0.05, 3
+LEAD_SHARE = 0.2  # of a turn's steps, which warm the caches again and are not timed
+STEPS_WITHOUT_DATA = 100_000  # stand for an epoch
 CURVE_POINTS = 100
 LOG_EVERY_S = DRAFT_EVERY_S = 10.0
 
 
 def sample_order(spec: RunSpec, epoch: int) -> np.ndarray:
     """An epoch's batches, a row each. The order depends on the seed and the epoch alone."""
+    if spec.data == NO_DATA:
+        return np.zeros((STEPS_WITHOUT_DATA, 0), int)
     shuffled = np.random.RandomState([spec.run_seed, epoch]).permutation(spec.data.train_samples)
     return shuffled[: spec.steps_per_epoch * spec.cell.batch].reshape(-1, spec.cell.batch)
 
@@ -55,13 +62,16 @@ class TrainingLoop:
         self.folder = RunFolder(Path(job.run_dir))
         self.sensors = Sensors(spec.shape, progress.sensors)
         self.diverged = False
-        epochs = spec.training.epochs
-        self._last_step = epochs * spec.steps_per_epoch if epochs else spec.training.steps
+        self._last_step = spec.total_steps
+        self._epoch_steps = STEPS_WITHOUT_DATA if spec.data == NO_DATA else spec.steps_per_epoch
         length_s = spec.training.seconds or (self._last_step or 0) * step_s
-        window_s = min(max(length_s / WINDOWS_A_RUN, SHORTEST_WINDOW_S), LONGEST_WINDOW_S)
-        self._step_s, self._window_steps = step_s, math.ceil(window_s / step_s)
+        shortest_s, fewest = (SHORTEST_WINDOW_S, 1)
+        if job.takes_turns:
+            shortest_s, fewest = SHORTEST_TURN_S, FEWEST_STEPS_A_TURN
+        window_s = min(max(length_s / WINDOWS_A_RUN, shortest_s), LONGEST_WINDOW_S)
+        self._step_s, self._window_steps = step_s, max(fewest, math.ceil(window_s / step_s))
         self._suspensions = Suspensions()
-        self._terminated = self._interrupted = self._out_of_time = False
+        self.terminated = self._interrupted = self._out_of_time = False
         self._saved_at = self._logged_at = clock()
         self._drafted_at = -math.inf
         self._evaluates = spec.data.test_samples > 0
@@ -79,26 +89,70 @@ class TrainingLoop:
             if self._last_step:
                 order = order[: self._last_step - progress.step]
             if len(order) and not self._finished():
-                windows = in_windows(order, self._window_steps)
-                workload.reset_peak_memory()  # compiling tries kernels in scratch space
-                with self.sensors.metering_energy():
-                    workload.train(windows, self._after_window, self.clock)
-                progress.waited_s += workload.waited_s
+                self._train(in_windows(order, self._window_steps))
             if self._interrupted:
                 raise Interrupted
             test = self._evaluate() if self._evaluates and not self.diverged else None
             while progress.epoch_losses:
-                progress.end_epoch(rate or None, test, workload.has_metric, spec.steps_per_epoch)
-            if self._suspensions.seconds_since_last() is not None and not self._terminated:
+                progress.end_epoch(rate or None, test, workload.has_metric, self._epoch_steps)
+            if self._suspensions.seconds_since_last() is not None and not self.terminated:
                 progress.timing.suspended_at_steps.append(progress.step)
-            self._log_epoch()
+            if spec.data != NO_DATA:
+                self._log_epoch()
         # The last step's update is seen by no training loss.
         self.diverged |= self._evaluates and progress.history.val_loss[-1] is None
+
+    def _train(self, windows: list[np.ndarray]) -> None:
+        self.workload.reset_peak_memory()  # compiling tries kernels in scratch space
+        on_window: OnWindow = self._after_window
+        if self.job.takes_turns:
+            windows, on_window = self._in_turns(windows)
+        try:
+            with self.sensors.metering_energy():
+                self._await_turn()
+                self.workload.train(windows, on_window, self.clock)
+        except Exception as error:
+            if self.terminated:  # the signal has also reached a script, or a peer
+                raise Interrupted from error
+            raise
+        self.progress.waited_s += self.workload.waited_s
+
+    def _in_turns(self, turns: list[np.ndarray]) -> tuple[list[np.ndarray], OnWindow]:
+        """Each turn as two windows. The first trains too, and is charged at the second's rate."""
+        parts = [
+            np.split(turn, [math.ceil(LEAD_SHARE * len(turn))]) if len(turn) > 1 else [turn]
+            for turn in turns
+        ]
+        is_lead = iter([n < len(windows) for windows in parts for n in range(1, len(windows) + 1)])
+        leads, turns_left = [], len(turns)
+
+        def on_window(scores: np.ndarray, seconds: float) -> bool:
+            nonlocal turns_left
+            if next(is_lead):
+                leads.append(scores)
+                return True
+            goes_on = self._after_window(scores, seconds, leads.pop() if leads else None)
+            if goes_on and (turns_left := turns_left - 1):
+                self._await_turn()
+            return goes_on
+
+        return [window for windows in parts for window in windows], on_window
+
+    def _await_turn(self) -> None:
+        if self.job.takes_turns:
+            progress, seconds = self.progress, self.spec.training.seconds
+            done = (
+                progress.training_s / seconds if seconds else progress.step / (self._last_step or 1)
+            )
+            with self.sensors.paused():
+                await_turn(
+                    self.job, self.world, self.workload, "train", done, lambda: self.terminated
+                )
 
     def _coming_epochs(self, rate: float) -> np.ndarray:
         """Short epochs share a window, unless an evaluation or a new rate comes between them."""
         spec, first = self.spec, self.progress.epoch
-        count = 1 if self._evaluates else max(1, self._window_steps // spec.steps_per_epoch)
+        count = 1 if self._evaluates else max(1, self._window_steps // self._epoch_steps)
         epochs = range(first, first + count)
         alike = takewhile(
             lambda e: spec.training.optimizer.rate(spec.cell.batch, e) == rate, epochs
@@ -106,12 +160,15 @@ class TrainingLoop:
         return np.concatenate([sample_order(spec, epoch) for epoch in alike])
 
     def _finished(self) -> bool:
-        return self.diverged or self._out_of_time or self.progress.step == self._last_step
+        is_over = self.diverged or self._out_of_time or self.workload.has_ended
+        return is_over or self.progress.step == self._last_step
 
     def _time_is_up(self) -> bool:
         return self.progress.training_s >= (self.spec.training.seconds or math.inf)
 
-    def _after_window(self, scores: np.ndarray, seconds: float) -> bool:
+    def _after_window(
+        self, scores: np.ndarray, seconds: float, lead: np.ndarray | None = None
+    ) -> bool:
         progress = self.progress
         losses, metrics = scores.T.tolist()
         usual_s = len(losses) * (
@@ -119,17 +176,22 @@ class TrainingLoop:
         )
         ago_s = self._suspensions.seconds_since_last()
         # SLURM sends SIGCONT before each SIGTERM.
-        suspended = ago_s is not None and not (self._terminated and seconds < usual_s + 1)
+        suspended = ago_s is not None and not (self.terminated and seconds < usual_s + 1)
         suspended, inside = self._agreed(suspended, suspended and (ago_s or 0) <= seconds)
         if suspended:
             progress.timing.suspended_at_steps.append(progress.step)
-        progress.add_window(losses, metrics, usual_s if inside else seconds, timed=not inside)
+        seconds, led = usual_s if inside else seconds, []
+        if lead is not None:
+            led, led_metrics = lead.T.tolist()
+            progress.add_window(led, led_metrics, seconds * len(led) / len(losses), timed=False)
+        progress.add_window(losses, metrics, seconds, timed=not inside)
+        losses = led + losses
         self.diverged = not np.isfinite(losses).all()
         self.sensors.read(self.workload.peak_memory_mb())
         self.folder.heartbeat.touch()
         self._out_of_time, terminated, checkpoint_due = self._agreed(
             self._time_is_up(),
-            self._terminated,
+            self.terminated,
             self.clock() - self._saved_at >= self.job.checkpoint_s,
         )
         if steps := self.spec.training.steps:
@@ -145,7 +207,8 @@ class TrainingLoop:
                 checkpoint.save(self.folder, progress, state)
             self._saved_at = self.clock()
         if self.clock() - self._logged_at >= LOG_EVERY_S:
-            self._log(f"step {progress.step}: loss {losses[-1]:.4g}")
+            loss = "" if self.spec.data == NO_DATA else f": loss {losses[-1]:.4g}"
+            self._log(f"step {progress.step}{loss}")
         self._interrupted = terminated
         return not terminated
 
@@ -154,7 +217,7 @@ class TrainingLoop:
         return [bool(value) for value in self.workload.largest_on_any_rank(list(wishes))]
 
     def _note_sigterm(self, *_: object) -> None:
-        self._terminated = True
+        self.terminated = True
 
     def _evaluate(self) -> tuple[float, float]:
         samples, batch = self.spec.data.test_samples, self.spec.cell.batch

@@ -5,15 +5,17 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from trainmark.records.record import Record, now
+from trainmark.spec.errors import UserError
 from trainmark.spec.job import INTERRUPTED, Job
 from trainmark.spec.paths import RunFolder
 from trainmark.spec.support import unsupported_reason
 from trainmark.spec.world import World
-from trainmark.worker import memory_cap, process
+from trainmark.worker import local_ranks, memory_cap, process
 from trainmark.worker.drafts import draft_so_far, write_draft
 from trainmark.worker.observe import nccl, sensors
 from trainmark.worker.observe.provenance import describe_machine
@@ -28,59 +30,80 @@ def main() -> None:
     folder = RunFolder(Path(job.run_dir))
     folder.root.mkdir(parents=True, exist_ok=True)
     folder.heartbeat.touch()
+    if job.spec.processes_a_node > 1 and not unsupported_reason(job.spec):
+        process.leave(local_ranks.run_local_ranks(job, world, lambda: _work(job)))
+    _work(job)
+
+
+def _work(job: Job) -> None:
+    world = World.here()
 
     def stop(*_: object) -> None:
         """Before training there is nothing to save, and during it the checkpoint holds all."""
         if world.rank == 0:
-            folder.draft.unlink(missing_ok=True)
+            RunFolder(Path(job.run_dir)).draft.unlink(missing_ok=True)
         process.leave(INTERRUPTED)
 
     signal.signal(signal.SIGTERM, stop)
     try:
-        record = run(job)
+        _end(job, world, run(job))
     except Interrupted:
-        return stop()
+        stop()
+
+
+def _end(job: Job, world: World, record: Record) -> None:
     print(f"{record.status}{': ' if record.reason else ''}{record.reason}")
     write_draft(job, world, record)
     # A rank that writes no record has only its exit status with which to stop the others.
-    return process.leave(1 if world.rank and record.status in ("failed", "oom") else 0)
+    if has_failed := bool(world.rank) and record.status in ("failed", "oom"):
+        local_ranks.note_failure(job, world, record)
+    process.leave(int(has_failed))
 
 
 def run(job: Job) -> Record:
-    spec, world = job.spec, World.here()
+    spec, world, workload = job.spec, World.here(), None
     threads = process.thread_count(spec.shape.threads)
-    record = Record(
-        status="ok", spec=spec, started_at=now(), machine=describe_machine(threads, None)
-    )
+    machine = describe_machine(threads, None, spec)
+    record = Record(status="ok", spec=spec, started_at=now(), machine=machine)
     draft_so_far(job, world, record)
-
-    def out_of_memory(reason: str) -> None:
-        print(f"oom: {reason}")
-        write_draft(job, world, replace(record, status="oom", reason=reason))
-        process.leave(1 if world.rank else 0)
-
-    if spec.shape.kind == "cpu" and spec.shape.memory_mb:
-        cap_mb = spec.shape.memory_mb * (spec.shape.replicas or 1)
-        memory_cap.watch(cap_mb, sensors.peak_host_memory_mb, out_of_memory)
+    _cap_memory(job, lambda reason: _end(job, world, replace(record, status="oom", reason=reason)))
     try:
         if reason := unsupported_reason(spec):
             raise Unsupported(reason)
         if spec.shape.kind == "gpu" and spec.shape.nodes > 1:
             nccl.log_into(Path(job.run_dir, f"nccl-{world.rank}.log"))
-        process.start_framework(spec.cell, spec.shape, threads)
+        share = max(1, threads // job.spec.processes_a_node)
+        starts = {"keras": process.start_framework, "external": process.prepare}
+        starts.get(spec.workload, process.start_pytorch)(spec.cell, spec.shape, share)
         # These import NumPy, which must find the thread counts set.
         from trainmark.worker.measure import measure_run
         from trainmark.worker.workload import start_workload
 
-        workload = start_workload(job, threads)
-        record = replace(record, machine=describe_machine(threads, workload.accelerator))
+        workload = start_workload(job, share)
+        machine = describe_machine(threads, workload.accelerator, spec)
+        record = replace(record, machine=machine)
         draft_so_far(job, world, record)
         return measure_run(job, workload, record, world)
     except Interrupted:
         raise
     except Exception as error:
-        traceback.print_exc()
-        print(*(line for line in nccl.logged().splitlines() if "NCCL WARN" in line), sep="\n")
+        if not (spec.workload == "external" and isinstance(error, UserError)):
+            traceback.print_exc()  # but a script's own last words stay at the end of the log
+        for line in nccl.logged().splitlines():
+            if "NCCL WARN" in line:
+                print(line)
         status, reason = verdict_on(error, job)
         disturbance = sensors.Sensors(spec.shape, {}).disturbance()
         return replace(record, status=status, reason=reason, disturbance=disturbance)
+    finally:
+        if workload:
+            workload.close()
+
+
+def _cap_memory(job: Job, on_excess: Callable[[str], None]) -> None:
+    shape = job.spec.shape
+    if shape.kind == "cpu" and shape.memory_mb:
+        replicas = (shape.replicas or 1) // job.spec.processes_a_node
+        is_script = job.spec.workload == "external"
+        used_mb = sensors.family_memory_mb if is_script else sensors.peak_host_memory_mb
+        memory_cap.watch(shape.memory_mb * replicas, used_mb, on_excess)

@@ -10,19 +10,27 @@ from typing import TypeVar
 
 import numpy as np
 
-from trainmark.records.record import Evidence, Record, Timing
+from trainmark.records.record import Curve, Evidence, History, Record, Timing
 from trainmark.spec.job import Job
 from trainmark.spec.paths import RunFolder
-from trainmark.spec.run import RunSpec
+from trainmark.spec.run import NO_DATA, RunSpec
 from trainmark.spec.world import World
 from trainmark.worker import checkpoint
 from trainmark.worker.drafts import draft_so_far
 from trainmark.worker.loop import TrainingLoop, sample_order
-from trainmark.worker.observe.evidence import cautions, contradiction, with_profile, with_traffic
+from trainmark.worker.observe.evidence import (
+    cautions,
+    contradiction,
+    with_attention,
+    with_profile,
+    with_traffic,
+)
 from trainmark.worker.observe.profile import write_trace
+from trainmark.worker.observe.provenance import software_versions
 from trainmark.worker.observe.sensors import peak_host_memory_mb
 from trainmark.worker.progress import Progress
 from trainmark.worker.suspensions import Suspensions
+from trainmark.worker.turns import await_turn
 from trainmark.worker.workload import Clock, State, Workload
 
 WARMUP_S = 0.1
@@ -36,6 +44,7 @@ def measure_run(
     job: Job, workload: Workload, record: Record, world: World, clock: Clock = time.perf_counter
 ) -> Record:
     folder, hardware = RunFolder(Path(job.run_dir)), record.machine.hardware
+    await_turn(job, world, workload, "load")
     workload.load()
     initial = workload.snapshot()
     folder.heartbeat.touch()
@@ -48,20 +57,24 @@ def measure_run(
         print(f"Resuming at step {progress.step}.", flush=True)
     workload.restore(state)
 
+    software = record.machine.software | software_versions() | dict(workload.software)
+    has_scores = job.spec.data != NO_DATA
     # The record holds the very lists that the loop fills.
     measured = replace(
         record,
         started_at=progress.started_at,
         warnings=list(workload.warnings),
+        machine=replace(record.machine, software=software),
         timing=progress.timing,
-        history=progress.history,
-        curve=progress.curve,
+        history=progress.history if has_scores else History(),
+        curve=progress.curve if has_scores else Curve(),
     )
     loop = TrainingLoop(job, workload, progress, step_s, world, clock)
     loop.run(lambda: draft_so_far(job, world, measured))
+    size = workload.size()
     cost = replace(
-        workload.size(),
-        host_memory_mb=peak_host_memory_mb(),
+        size,
+        host_memory_mb=size.host_memory_mb or peak_host_memory_mb(),
         device_memory_mb=loop.sensors.device_memory_mb(),
         energy_j=loop.sensors.energy_j(),
     )
@@ -70,11 +83,13 @@ def measure_run(
         reason = f"The loss was not finite by step {progress.step}; lower the learning rate."
         return replace(record, status="diverged", reason=reason)
     draft_so_far(job, world, record)
+    await_turn(job, world, workload, "examine", 1.0, lambda: loop.terminated)
     return _examine(job, workload, world, initial, progress, record)
 
 
 def _some_batches(spec: RunSpec, steps: int) -> np.ndarray:
-    return np.resize(sample_order(spec, epoch=0), (steps, spec.cell.batch))
+    order = sample_order(spec, epoch=0)
+    return order[np.arange(steps) % len(order)]
 
 
 def _warm_up(
@@ -122,7 +137,7 @@ def _examine(
 
     evidence = workload.evidence(observed)
     if spec.cell.loop == "tuned":  # `fit` pulls its batches out of our sight
-        waited = round(progress.waited_s / progress.training_s, 4)
+        waited = min(1.0, round(progress.waited_s / progress.training_s, 4))
         evidence = replace(evidence, input_wait_share=waited)
     step_s = workload.largest_on_any_rank([progress.training_s / progress.step])[0]
     steps = PROFILED_STEPS if job.trace else min(PROFILED_STEPS, math.ceil(PROFILED_S / step_s))
@@ -130,6 +145,7 @@ def _examine(
     profile = observed("What ran", lambda: workload.profile(lambda: workload.seconds_for(batches)))
     if profile:
         evidence = with_profile(evidence, profile, spec, workload.recurrent)
+        evidence = with_attention(evidence, profile, workload.attends)
         evidence = with_traffic(evidence, profile, steps, workload.resident_sizes(*batches.shape))
         if job.trace and world.rank == 0:
             observed("The trace", lambda: write_trace(profile, folder.trace))
@@ -146,7 +162,7 @@ def _examine(
         record,
         status="invalid" if reason else "ok",
         reason=reason,
-        warnings=[*record.warnings, *warnings, *cautions(spec, evidence, profile)],
+        warnings=[*workload.warnings, *warnings, *cautions(spec, evidence, profile)],
         evidence=evidence,
         fingerprint=fingerprint,
         replay=replay,

@@ -2,11 +2,14 @@
 
 import re
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from trainmark.records.record import Status
+from trainmark.spec.cell import Cell
 from trainmark.spec.errors import UserError
 from trainmark.spec.job import Job
+from trainmark.spec.run import Shape
 
 # As the frameworks, the CUDA and HIP runtimes, cuBLAS, cuDNN and NCCL each word it.
 _OUT_OF_MEMORY = re.compile(
@@ -51,6 +54,21 @@ class Unsupported(Exception):
 
 class Interrupted(Exception):
     """SIGTERM arrived, and a checkpoint has been saved."""
+
+
+def require_devices(cell: Cell, shape: Shape, found: int, why: Callable[[], str] = str) -> None:
+    """`why` asks the framework what it could not load."""
+    if found < (wanted := shape.replicas or 1):
+        cause = "" if found else why()
+        raise UserError(
+            f"Given less hardware than asked: {cell.framework} sees {found} of {wanted} "
+            f"{shape.kind.upper()}s. {cause}".strip()
+        )
+
+
+def require_capability(cell: Cell, accelerator: str | None, major: int) -> None:
+    if major < 8 and cell.precision in ("tf32", "mixed_bfloat16"):
+        raise Unsupported(f"{accelerator} has no {cell.precision}; it needs compute capability 8.")
 
 
 def verdict_on(error: Exception, job: Job) -> tuple[Status, str]:

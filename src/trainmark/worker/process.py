@@ -6,12 +6,15 @@ import importlib
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from trainmark.machine.cpus import usable_cpus
 from trainmark.spec.cell import Cell
 from trainmark.spec.run import Shape
+from trainmark.worker.memory_cap import share_of_gpu
 
 FRAMEWORKS = ("tensorflow", "jax", "torch")
 # Keras imports these if it finds them. No image has them, and they would double start-up.
@@ -40,16 +43,30 @@ def thread_count(asked: int | None) -> int:
     return min(limit for limit in limits if limit)
 
 
+def prepare(cell: Cell, shape: Shape, threads: int) -> None:
+    """What holds for every workload."""
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    if shape.kind != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.update(cell.environment)
+
+
+def start_pytorch(cell: Cell, shape: Shape, threads: int) -> None:
+    prepare(cell, shape, threads)
+    if shape.kind == "cpu":
+        _keep_freed_memory(cell)
+    _hide({"keras", *FRAMEWORKS} - {"torch"})
+    with _without_collecting():
+        importlib.import_module("torch")
+
+
 def start_framework(cell: Cell, shape: Shape, threads: int, chain: bool = False) -> None:
-    """`chain` has no effect; it stays for callers that pass it."""
+    """Keras, on the cell's back end. `chain` has no effect; it stays for callers that pass it."""
     framework, kind = cell.framework, shape.kind
     os.environ["KERAS_BACKEND"] = framework
-    os.environ["OMP_NUM_THREADS"] = str(threads)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    if kind != "gpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if kind == "cpu" and cell.loop == "tuned":
-        _keep_freed_memory()
+        _keep_freed_memory(cell)
     if framework == "tensorflow":
         os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
         os.environ["TF_NUM_INTEROP_THREADS"] = str(max(shape.replicas or 1, threads))
@@ -58,31 +75,45 @@ def start_framework(cell: Cell, shape: Shape, threads: int, chain: bool = False)
     if framework == "jax":
         if kind == "cpu":
             os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(shape.replicas or 1))
+        if share := share_of_gpu(shape):
+            os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(share)
         if hasattr(os, "sched_setaffinity"):  # JAX has no other limit on its threads
             os.sched_setaffinity(0, usable_cpus()[:threads])
     if framework == "torch" and kind == "cpu":
         os.environ["KERAS_TORCH_DEVICE"] = "cpu"  # on a Mac, Keras would take the GPU
-    # Two frameworks in one process clash over their copies of LLVM, so the others stay hidden.
-    hidden = _Hidden({*FRAMEWORKS} - {framework})
+    prepare(cell, shape, threads)
+    hidden = _hide({*FRAMEWORKS} - {framework})
     only_while_importing = {*_OPTIONAL_FOR_KERAS, *(() if framework == "jax" else ("scipy",))}
     hidden.names |= only_while_importing
-    sys.meta_path[sys.meta_path.index(PathFinder)] = hidden
-    gc.disable()  # importing makes millions of objects and no garbage
-    keras = importlib.import_module("keras")
+    with _without_collecting():
+        keras = importlib.import_module("keras")
     hidden.names -= only_while_importing
-    gc.freeze()
-    gc.enable()
     keras.config.disable_traceback_filtering()
     keras.config.set_floatx("float32")  # whatever ~/.keras/keras.json says
     keras.config.set_epsilon(1e-7)
     keras.config.set_image_data_format("channels_last")
 
 
-def _keep_freed_memory() -> None:
+def _hide(names: set[str]) -> "_Hidden":
+    """Two frameworks in one process clash over their copies of LLVM."""
+    sys.meta_path[sys.meta_path.index(PathFinder)] = hidden = _Hidden(names)
+    return hidden
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Importing makes millions of objects and no garbage."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
+def _keep_freed_memory(cell: Cell) -> None:
     """glibc hands each large tensor back to the kernel, and the next step faults it in again."""
     if platform.libc_ver()[0] == "glibc":
         for name, (number, value) in _MALLOC.items():
-            if ctypes.CDLL(None).mallopt(number, value):
+            if f"env.{name}" not in cell.levels and ctypes.CDLL(None).mallopt(number, value):
                 os.environ[name] = str(value)
 
 

@@ -3,7 +3,7 @@
 import importlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
@@ -12,11 +12,12 @@ from trainmark.records.record import Cost, Evidence, Fingerprint, Replay
 from trainmark.spec.job import Job
 from trainmark.worker.observe.profile import Profile
 
-# By framework, the module whose `start(job, threads)` claims the devices and gives a Workload.
+# By RunSpec.workload, the module whose `start(job, threads)` claims the devices and gives one.
 WORKLOADS = {
-    "tensorflow": "keras.workload",
-    "jax": "keras.workload",
-    "torch": "keras.workload",
+    "keras": "keras.workload",
+    "torch": "torch.workload",
+    "external": "external.workload",
+    "all-reduce": "torch.all_reduce",
 }
 
 State = list[np.ndarray]
@@ -36,7 +37,10 @@ class Workload(ABC):
     accelerator: str | None = None  # its model
     has_metric = False
     recurrent = False
-    warnings: Sequence[str] = ()  # of what `load` did otherwise than the user may think
+    attends = False  # it has layers of attention
+    has_ended = False  # it can take no more steps
+    software: Mapping[str, str] = {}  # versions that this process has not imported itself
+    warnings: Sequence[str] = ()  # of what it did otherwise than the user may think
     waited_s = 0.0  # for input, in the last call of `train`
 
     @abstractmethod
@@ -99,6 +103,9 @@ class Workload(ABC):
     def matmul_rate(self) -> float | None:
         return None
 
+    def close(self) -> None:  # noqa: B027
+        """End the processes that it started."""
+
     def seconds_for(self, window: np.ndarray, clock: Clock = time.perf_counter) -> float:
         taken: list[float] = []
 
@@ -107,10 +114,26 @@ class Workload(ABC):
             return True
 
         self.train([window], keep, clock)
-        return taken[0]
+        return sum(taken)
+
+
+class Stateless(Workload):
+    """One with no dataset, and nothing that a checkpoint could hold. Its scores are zeros."""
+
+    def evaluate(self, windows: list[np.ndarray]) -> Iterator[np.ndarray]:
+        return iter(())
+
+    def set_learning_rate(self, rate: float) -> None:
+        """It has none, or its own."""
+
+    def snapshot(self) -> State:
+        return []
+
+    def restore(self, state: State) -> None:
+        """The timing starts from here."""
 
 
 def start_workload(job: Job, threads: int) -> Workload:
-    module = importlib.import_module(f"{__package__}.{WORKLOADS[job.spec.cell.framework]}")
+    module = importlib.import_module(f"{__package__}.{WORKLOADS[job.spec.workload]}")
     workload: Workload = module.start(job, threads)
     return workload

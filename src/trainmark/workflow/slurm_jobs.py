@@ -26,7 +26,9 @@ def jobs_in_flight(queue: Path) -> dict[str, str]:
     for token in {token for token, _ in live}:
         for path in (runs := queue / token / "runs").rglob("*.json"):
             if job := live.get((token, "_".join(path.relative_to(runs).with_suffix("").parts))):
-                jobs[Ticket.read(path).job.run_dir] = job
+                leader = Ticket.read(path)
+                for ticket in (leader, *(Ticket.read(Path(file)) for file in leader.company)):
+                    jobs[ticket.job.run_dir] = ticket.earlier_job or job
     return jobs
 
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 from trainmark.launch.containers import build_apptainer
 from trainmark.launch.containers.build import BUILDERS
-from trainmark.launch.containers.images import ImagePlan, plan_image
+from trainmark.launch.containers.images import ImagePlan, Stack, plan_image
 from trainmark.launch.runtimes.container import engine_program
-from trainmark.spec.cell import Framework
 from trainmark.spec.errors import UserError
 from trainmark.study.config import Config, Device
 
-Need = tuple[Device, Framework]
+Need = tuple[Device, Stack]
 # A firewall that drops packets would hold an engine for half a minute.
 FETCH_SECONDS = 8.0
 

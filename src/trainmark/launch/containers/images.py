@@ -5,12 +5,14 @@ import json
 import platform
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from trainmark.launch.runtimes.task import READY
 from trainmark.spec.cell import Framework, Kind
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import file_digest
 from trainmark.spec.paths import ASSETS
+from trainmark.spec.run import RunSpec
 from trainmark.study.config import Config, Device
 from trainmark.text import decode_text
 
@@ -21,6 +23,8 @@ RECIPES = ASSETS / "containers"
 LOCKS = ASSETS / "envs"
 # Adds only libtpu, at the release that the locked JAX names. Not every index has it to lock.
 _LIBTPU = "jax[tpu]"
+# What an image must hold: Keras on a framework, or PyTorch with its model libraries and no Keras.
+Stack = Framework | Literal["pytorch"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,18 @@ def images_folder(config: Config) -> Path:
     return Path(config.cache).expanduser().absolute() / "images"
 
 
-def flavour_of(kind: Kind, framework: Framework) -> str:
+def stack_of(spec: RunSpec) -> Stack:
+    framework = spec.cell.framework
+    return "pytorch" if framework == "torch" and spec.workload != "keras" else framework
+
+
+def in_the_users_environment(spec: RunSpec, device: Device, config: Config) -> bool:
+    """A script needs packages that no image of ours has, so it gets one only if that is asked."""
+    is_asked = config.runtime != "auto" or device.image or config.images.requirements
+    return bool(device.python or (spec.network.command and not is_asked))
+
+
+def flavour_of(kind: Kind, framework: Stack) -> str:
     if framework == "tensorflow":
         return {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}[kind]
     if framework == "jax":
@@ -54,9 +69,9 @@ def flavour_of(kind: Kind, framework: Framework) -> str:
     return framework
 
 
-def plan_image(runtime: str, device: Device, framework: Framework, config: Config) -> ImagePlan:
+def plan_image(runtime: str, device: Device, framework: Stack, config: Config) -> ImagePlan:
     """For any runtime but the host, which needs none. Reads a few small files and runs nothing."""
-    pinned = TORCH_BASE if framework == "torch" else DEFAULT_BASE
+    pinned = TORCH_BASE if framework in ("torch", "pytorch") else DEFAULT_BASE
     source = _located(device.image or config.images.base or pinned)
     flavour = None if device.image else flavour_of(device.kind, framework)
     requirements = _requirements(config) if flavour else ""

@@ -19,8 +19,8 @@ class Host:
     name = "host"
 
     def command(self, task: Task, image: Image | None) -> Command:
-        environment = inherited(_SYSTEM) | task_environment(task)
-        return Command([sys.executable, *task.python_arguments], environment)
+        environment = inherited(("*",) if task.inherits_all else _SYSTEM) | task_environment(task)
+        return Command([task.python or sys.executable, *task.python_arguments], environment)
 
     def signal(self, task: Task, pid: int, number: int) -> None:
         signal_group(pid, number)

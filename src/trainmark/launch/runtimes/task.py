@@ -32,6 +32,8 @@ class Task:
     # If empty, a GPU task gets what the caller's CUDA_VISIBLE_DEVICES grants, or else all.
     gpus: tuple[str, ...] = ()
     name: str = field(default_factory=lambda: f"trainmark-{uuid.uuid4().hex[:12]}")
+    python: str | None = None  # on the host, in place of the one that runs trainmark
+    inherits_all: bool = False  # on the host: of the caller's variables, as a user's script does
 
     @property
     def python_arguments(self) -> list[str]:

@@ -1,7 +1,6 @@
 """Making the model that a spec names: built in, the user's code, an application or a saved file."""
 
 import importlib
-import importlib.util
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from trainmark.networks.catalog import BUILTIN
 from trainmark.spec.errors import UserError, suggestion
 from trainmark.spec.run import RunSpec
 from trainmark.worker.keras.rnn_kernels import set_kernel
+from trainmark.worker.users_code import users_module
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def load_network(spec: RunSpec, source: str | None) -> Network:
         return Network(_application(network.application, shape, classes, network.args))
     if network.function:
         module_name, _, function = network.function.rpartition(":")
-        module = _users_module(Path(str(source)), module_name)
+        module = users_module(Path(str(source)), module_name)
         built = getattr(module, function)(shape, classes, **network.args)
         return Network(_as_keras_model(built, function), module)
     builtin = BUILTIN[network.builtin or spec.cell.network]
@@ -61,26 +61,6 @@ def _application(
         raise UserError(f"keras.applications has no '{name}'. {suggestion(name, known)}")
     defaults = {"weights": None, "input_shape": shape, "classes": classes}
     return getattr(keras.applications, name)(**defaults | {"classifier_activation": None} | args)
-
-
-def _users_module(top: Path, name: str) -> ModuleType:
-    """Load by location: the folder around an installed package is not visible in a container."""
-    if name:
-        top_name = name.partition(".")[0]
-        sys.path.append(str(top.parent))
-    else:
-        sys.path.append(str(top.parent))  # for the files beside it
-        name = top_name = "trainmark_user_network"
-    found = importlib.util.spec_from_file_location(
-        top_name, top / "__init__.py" if top.is_dir() else top
-    )
-    assert found
-    module = sys.modules[top_name] = importlib.util.module_from_spec(found)
-    if Path(str(found.origin)).exists():  # a namespace package has no __init__.py
-        # Compiled afresh: cached bytecode misses an edit that keeps the size and the second.
-        code = compile(Path(str(found.origin)).read_bytes(), str(found.origin), "exec")
-        exec(code, module.__dict__)
-    return importlib.import_module(name)
 
 
 def _as_keras_model(built: Any, function: str) -> keras.Model:

@@ -5,9 +5,10 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from trainmark.spec.errors import UserError
-from trainmark.spec.run import Optimizer
+from trainmark.spec.run import Optimizer, RunSpec
 
 # So large that one SGD step changes a weight by far more than the weight's own rounding error.
 PROBE_RATE = 2.0**16
@@ -24,16 +25,44 @@ class KeepGradients(keras.optimizers.Optimizer):
         self.assign(self.gradients[self._get_variable_index(variable)], gradient)
 
 
-def make_optimizer(settings: Optimizer, scale_loss: bool, own: Any = None) -> keras.Optimizer:
-    rate = float(settings.learning_rate)
+class Rates(keras.optimizers.schedules.LearningRateSchedule):
+    """Optimizer.rate times Optimizer.factor, for a step that is counted on the device."""
+
+    def __init__(self, spec: RunSpec) -> None:
+        self.spec = spec
+
+    def __call__(self, step: Any) -> Any:
+        spec, settings, step = self.spec, self.spec.training.optimizer, ops.cast(step, "float32")
+        rate = ops.convert_to_tensor(settings.rate(spec.cell.batch, epoch=1), "float32")
+        for epoch in settings.drop_after:
+            rate *= ops.where(step >= epoch * spec.steps_per_epoch, settings.drop_factor, 1.0)
+        warmup = settings.warmup_steps
+        done = ops.minimum((step - warmup) / max(1, (spec.total_steps or 0) - warmup), 1.0)
+        later = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + ops.cos(np.pi * done)) / 2}
+        return rate * ops.where(
+            step < warmup, (step + 1) / max(warmup, 1), later[settings.schedule]
+        )
+
+
+def follows_a_recipe(settings: Optimizer) -> bool:
+    """Such an optimizer sets its own rate, and its update does not show the plain gradient."""
+    return settings.name == "adamw" or settings.changes_by_step or bool(settings.clip_norm)
+
+
+def make_optimizer(
+    settings: Optimizer, scale_loss: bool, own: Any = None, rates: Rates | None = None
+) -> keras.Optimizer:
+    rate, clipping = rates or float(settings.learning_rate), {"global_clipnorm": settings.clip_norm}
     if settings.name == "model":
         if own is None:
             raise UserError("`optimizer: {name: model}` needs a model that is compiled with one.")
         optimizer = getattr(own, "inner_optimizer", own)
     elif settings.name == "sgd":
-        optimizer = keras.optimizers.SGD(rate, momentum=float(settings.momentum))
+        optimizer = keras.optimizers.SGD(rate, momentum=float(settings.momentum), **clipping)
     elif settings.name == "adam":
-        optimizer = keras.optimizers.Adam(rate)
+        optimizer = keras.optimizers.Adam(rate, **clipping)
+    elif settings.name == "adamw":
+        optimizer = keras.optimizers.AdamW(rate, settings.weight_decay, **clipping)
     else:
         optimizer = KeepGradients(rate)
     return keras.optimizers.LossScaleOptimizer(optimizer) if scale_loss else optimizer

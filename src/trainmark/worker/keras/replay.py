@@ -10,9 +10,9 @@ import numpy as np
 
 from trainmark.records.record import Drift, Replay
 from trainmark.spec.run import RunSpec
+from trainmark.worker.feed import Feed
 from trainmark.worker.keras.audit import nudge
 from trainmark.worker.keras.engines.base import Engine
-from trainmark.worker.keras.feed import Feed
 from trainmark.worker.keras.steppers import FitStepper, Stepper, run_once
 from trainmark.worker.keras.task import Task
 from trainmark.worker.workload import State

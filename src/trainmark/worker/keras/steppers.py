@@ -13,8 +13,8 @@ from keras import ops
 
 from trainmark.spec.cell import Cell
 from trainmark.spec.errors import UserError
+from trainmark.worker.feed import Feed
 from trainmark.worker.keras.engines.base import Engine
-from trainmark.worker.keras.feed import Feed
 from trainmark.worker.keras.task import Task
 from trainmark.worker.workload import Clock, OnWindow
 

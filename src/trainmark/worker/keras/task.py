@@ -13,7 +13,7 @@ from trainmark.worker.keras.flops import counting
 from trainmark.worker.keras.initial_weights import drawn_from_numpy
 from trainmark.worker.keras.models import choose_rnn_kernel, every_layer, load_network
 from trainmark.worker.keras.objective import PerSample, choose_objective
-from trainmark.worker.keras.optimizers import make_optimizer
+from trainmark.worker.keras.optimizers import Rates, follows_a_recipe, make_optimizer
 from trainmark.worker.keras.own_training import (
     carried_states,
     fixed_batch,
@@ -112,11 +112,11 @@ def build_task(spec: RunSpec, source: str | None, samples: np.ndarray) -> Task:
             "Set `pixels: raw` on the network to say so."
         )
     settings, scale_loss = spec.training.optimizer, precision == "mixed_float16"
-    optimizer = make_optimizer(settings, scale_loss, getattr(model, "optimizer", None))
+    rates = Rates(spec) if follows_a_recipe(settings) else None
+    optimizer = make_optimizer(settings, scale_loss, getattr(model, "optimizer", None), rates)
     if not optimizer.built:
         optimizer.build(model.trainable_variables)
     # A step of its own may make any number of passes.
     flops = None if own_step(model) else count.flops(len(samples))
-    return Task(
-        model, optimizer, loss, metric, flops, raw, tuple(warnings), settings.name == "model"
-    )
+    keeps_its_rate = settings.name == "model" or rates is not None
+    return Task(model, optimizer, loss, metric, flops, raw, tuple(warnings), keeps_its_rate)

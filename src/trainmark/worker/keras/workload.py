@@ -12,10 +12,10 @@ import numpy as np
 from trainmark.records.record import Cost, Evidence, Fingerprint, Replay
 from trainmark.spec.errors import UserError
 from trainmark.spec.job import Job
+from trainmark.worker.feed import Feed, Split, feeds_for
 from trainmark.worker.keras.audit import take_fingerprint
 from trainmark.worker.keras.engines import start_engine
 from trainmark.worker.keras.engines.base import Engine
-from trainmark.worker.keras.feed import Feed, Split
 from trainmark.worker.keras.models import every_layer
 from trainmark.worker.keras.replay import replay_against_fit
 from trainmark.worker.keras.steppers import Stepper, make_stepper
@@ -23,8 +23,6 @@ from trainmark.worker.keras.task import Task, build_task
 from trainmark.worker.keras.unlisted import noting_unlisted
 from trainmark.worker.observe.profile import Profile
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
-
-DATA_SHARE_OF_MEMORY = 0.25
 
 
 def start(job: Job, threads: int) -> Workload:
@@ -39,26 +37,17 @@ class KerasWorkload(Workload):
         job, spec, engine = self.job, self.job.spec, self.engine
         if (batch := spec.cell.batch) % engine.replicas:  # a TPU's cores are not known until now
             raise UserError(f"Batch {batch} does not divide by {engine.replicas} replicas.")
-        feed, test_feed = self._feeds()
+        sizes = {"train": spec.data.train_samples, "test": spec.data.test_samples}
+        splits = [Split.open(Path(job.data_dir), name, n) for name, n in sizes.items() if n]
+        feed, *test_feeds = feeds_for(job, engine, splits, batch, engine.memory_bytes())
         self._build = partial(build_task, spec, job.source, np.array(feed.split.x[:2]))
         unlisted: list[str] = []
         with engine.scope(), noting_unlisted(job, unlisted):
             task = self._build()
         self.warnings = [*task.warnings, *unlisted]
-        self.use(task, make_stepper(spec.cell, engine, task), feed, test_feed)
-
-    def _feeds(self) -> tuple[Feed, Feed | None]:
-        job, data, batch = self.job, self.job.spec.data, self.job.spec.cell.batch
-        room = DATA_SHARE_OF_MEMORY * self.engine.memory_bytes()
-        for chosen_mb in (job.spec.training.device_data_mb, job.device_data_mb):
-            room = room if chosen_mb is None else chosen_mb * 2**20
-        train = Split.open(Path(job.data_dir), "train", data.train_samples)
-        feed = Feed(self.engine, train, batch, room)
-        if not data.test_samples:
-            return feed, None
-        room -= 0 if feed.resident is None else train.nbytes
-        test = Split.open(Path(job.data_dir), "test", data.test_samples)
-        return feed, Feed(self.engine, test, batch, room)
+        if spec.data.inputs[1:]:
+            self.warnings.append("A Keras model gets the token ids alone, with their padding.")
+        self.use(task, make_stepper(spec.cell, engine, task), feed, next(iter(test_feeds), None))
 
     def use(self, task: Task, stepper: Stepper, feed: Feed, test_feed: Feed | None) -> None:
         self.task, self.stepper, self.feed, self.test_feed = task, stepper, feed, test_feed

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from trainmark.records.record import Evidence
+from trainmark.spec.commands import placeholders
 from trainmark.spec.run import RunSpec
 from trainmark.worker.observe import nccl
 from trainmark.worker.observe.profile import Profile
@@ -22,7 +23,17 @@ _RNN_KERNELS = {
     "block": ("blocklstm",),
     "onednn": ("mkldnn_rnn",),
 }
-_COLLECTIVES = ("collectivereduce", "allreduce", "all-reduce", "all_reduce", "crossreplicasum")
+_COLLECTIVES = (
+    *("collectivereduce", "allreduce", "all-reduce", "all_reduce", "crossreplicasum"),
+    *("reduce_scatter", "reducescatter"),
+)
+_ATTENTION_KERNELS = {
+    "cudnn": ("cudnn_attention",),
+    "flash": ("flash_attention", "flash_attn", "flash_fwd"),
+    "efficient": ("efficient_attention",),
+    "flex": ("flex_attention",),
+    "math": ("attention_math",),
+}
 
 
 def with_profile(known: Evidence, profile: Profile, spec: RunSpec, recurrent: bool) -> Evidence:
@@ -43,6 +54,15 @@ def with_profile(known: Evidence, profile: Profile, spec: RunSpec, recurrent: bo
         rnn_kernel=_rnn_kernel(profile, recurrent),
         top_ops=profile.top_ops(),
     )
+
+
+def with_attention(known: Evidence, profile: Profile, attends: bool) -> Evidence:
+    """`eager` is attention that a model spells out in plain ops. A script's cannot be told."""
+    if not known.native or not profile.events:
+        return known
+    fused = (kernel for kernel, ops in _ATTENTION_KERNELS.items() if profile.ran(*ops))
+    plain = None if known.feed == "own" else "eager" if attends else "none"
+    return replace(known, attention=next(fused, plain))
 
 
 def with_traffic(
@@ -66,6 +86,8 @@ def _transport(profile: Profile, spec: RunSpec) -> str:
     if any(event.name.startswith(("nccl", "void nccl")) for event in profile.events):
         network = nccl.network(nccl.logged()) if spec.shape.nodes > 1 else None
         return f"nccl {network}" if network else "nccl"
+    if profile.ran("gloo:"):
+        return "gloo"
     if spec.shape.kind == "tpu":
         return "ici"
     return "grpc" if spec.shape.nodes > 1 else "local"
@@ -96,6 +118,11 @@ def cautions(spec: RunSpec, evidence: Evidence, profile: Profile | None) -> Iter
             f"The profiler saw nothing on the {kind.upper()}, so what ran is unknown. The log may "
             "say why; on a GPU it needs CUPTI, and no other profiler."
         )
+    if evidence.recompiles:
+        yield (
+            "torch.compile compiled again while the run was timed, and that time is in its "
+            "steps. Raise warmup_steps, or look for Python values that change between steps."
+        )
     if evidence.replica_masks == "same" and spec.cell.loop == "fit":
         yield (
             "Keras's fit gave every replica the same dropout masks, which regularizes less than "
@@ -110,7 +137,11 @@ def cautions(spec: RunSpec, evidence: Evidence, profile: Profile | None) -> Iter
 
 def contradiction(spec: RunSpec, evidence: Evidence) -> str | None:
     """Why the run is invalid, if it is. What was not observed contradicts nothing."""
-    return next((reason for check in _CHECKS if (reason := check(spec, evidence))), None)
+    checks = _CHECKS
+    if command := spec.network.command:  # which answers only for what it was told
+        told = [check for axis, check in _BY_AXIS.items() if axis in placeholders(command)]
+        checks = (_on_the_right_device, _on_every_replica, *told)
+    return next((reason for check in checks if (reason := check(spec, evidence))), None)
 
 
 def _on_the_right_device(spec: RunSpec, evidence: Evidence) -> str | None:
@@ -178,6 +209,26 @@ def _data_stays_put(spec: RunSpec, evidence: Evidence) -> str | None:
     return None
 
 
+def _sharded_as_asked(spec: RunSpec, evidence: Evidence) -> str | None:
+    shares = evidence.parameter_shares or []
+    if spec.cell.strategy == "fsdp" and len(shares) > 1 and min(shares) == 1:
+        return "FSDP was asked for, but every rank held all parameters."
+    return None
+
+
+def _in_micro_batches(spec: RunSpec, evidence: Evidence) -> str | None:
+    if (seen := evidence.micro_batches) not in (None, spec.cell.accumulate):
+        return f"{spec.cell.accumulate} micro-batches were asked for, but a step took {seen}."
+    return None
+
+
+def _recomputed_as_asked(spec: RunSpec, evidence: Evidence) -> str | None:
+    if spec.cell.checkpointing and evidence.recomputed_blocks == 0:
+        return "Checkpointing was asked for, but the backward pass recomputed nothing."
+    return None
+
+
+_BY_AXIS = {"jit": _compiled_as_asked, "precision": _in_the_right_precision}
 _CHECKS: tuple[Callable[[RunSpec, Evidence], str | None], ...] = (
     _on_the_right_device,
     _on_every_replica,
@@ -188,4 +239,7 @@ _CHECKS: tuple[Callable[[RunSpec, Evidence], str | None], ...] = (
     _masks_differ,
     _batch_is_shared,
     _data_stays_put,
+    _sharded_as_asked,
+    _in_micro_batches,
+    _recomputed_as_asked,
 )

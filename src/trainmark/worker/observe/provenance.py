@@ -6,15 +6,18 @@ import sys
 from pathlib import Path
 
 from trainmark import __version__
-from trainmark.machine.gpu_sensors import driver_version
+from trainmark.machine.gpu_sensors import Gpus, driver_version
 from trainmark.machine.programs import ask
 from trainmark.records.record import Machine
+from trainmark.spec.run import RunSpec
 from trainmark.worker import process
 
-_PACKAGES = ("keras", "numpy", *process.FRAMEWORKS, "jaxlib")
+_PACKAGES = ("keras", "numpy", *process.FRAMEWORKS, "jaxlib", "transformers", "timm", "torchvision")
 
 
-def describe_machine(threads: int, accelerator: str | None) -> Machine:
+def describe_machine(threads: int, accelerator: str | None, spec: RunSpec | None = None) -> Machine:
+    gpus = (spec.shape.replicas or 1) if spec and spec.shape.kind == "gpu" else 0
+    recorded = (*process.RECORDED_SETTINGS, *(spec.cell.environment if spec else ()))
     cpu = _cpu_model()
     return Machine(
         hardware=accelerator or cpu,
@@ -22,7 +25,8 @@ def describe_machine(threads: int, accelerator: str | None) -> Machine:
         host=os.environ.get("SLURMD_NODENAME") or platform.node(),
         threads=threads,
         software=software_versions() | (driver_version() if accelerator else {}),
-        settings={key: os.environ[key] for key in process.RECORDED_SETTINGS if key in os.environ},
+        settings={key: os.environ[key] for key in recorded if key in os.environ},
+        gpu_uuid=Gpus(gpus).uuids(),
     )
 
 

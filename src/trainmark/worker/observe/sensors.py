@@ -1,10 +1,11 @@
 """Counters of disturbance and cost. They are read between windows, never on the clock."""
 
+import os
 import resource
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from trainmark.spec.run import Shape
 
 # The kernel counts CPU time in ticks of 10 ms, so shares of less than this are noise.
 _SHORTEST_CPU_READING_S = 0.5
+# Holds the id of the process from which all those of a run descend, if it has several.
+FAMILY = "TRAINMARK_FAMILY"
 
 
 class Sensors:
@@ -33,6 +36,13 @@ class Sensors:
         yield
         self._energy = None
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """What happens meanwhile is another run's turn."""
+        yield
+        self._cpu = _cpu_seconds()
+        self._energy = self._energy and self._gpus.energy_j()
+
     def read(self, device_mb: float | None = None) -> None:
         totals, cpu = self._totals, _cpu_seconds()
         if device_mb:
@@ -47,6 +57,9 @@ class Sensors:
             totals["gpu_processes"] = max(others, totals.get("gpu_processes", 0))
         if (throttling := self._gpus.throttling()) is not None:
             totals["throttling"] = sorted({*throttling, *totals.get("throttling", [])})
+        for name, value in self._gpus.conditions().items():
+            total, count = totals.setdefault("conditions", {}).get(name, (0.0, 0))
+            totals["conditions"][name] = total + value, count + 1
 
     def device_memory_mb(self) -> float | None:
         return self._totals.get("device_mb")
@@ -56,6 +69,8 @@ class Sensors:
         return (self._totals.get("energy_j") or None) if self._one_node else None
 
     def disturbance(self) -> Disturbance:
+        conditions = self._totals.get("conditions", {}).items()  # before the GPUs fall idle
+        means = {name: round(total / count, 1) for name, (total, count) in conditions}
         self.read()
         totals = self._totals
         long_enough = totals["wall"] >= _SHORTEST_CPU_READING_S
@@ -65,9 +80,8 @@ class Sensors:
                 return None
             return round(max(0.0, float(totals[name] / totals["all"])), 4)
 
-        return Disturbance(
-            share("steal"), share("others"), totals.get("gpu_processes"), totals.get("throttling")
-        )
+        gpus = totals.get("gpu_processes"), totals.get("throttling")
+        return Disturbance(share("steal"), share("others"), *gpus, **means)
 
 
 def _cpu_seconds() -> dict[str, float]:
@@ -84,10 +98,29 @@ def _cpu_seconds() -> dict[str, float]:
 
     busy = total("user", "nice", "system")
     seconds["all"] = busy + total("idle", "iowait", "irq", "softirq", "steal")
-    seconds["others"] = busy - time.process_time()
+    own = _of_the_family(lambda process: sum(process.cpu_times()[:4]))
+    seconds["others"] = busy - (own or time.process_time())
     if ours and "steal" in ours[0]:
         seconds["steal"] = total("steal")
     return seconds
+
+
+def _of_the_family(read: Callable[[Any], float]) -> float:
+    """The sum over the run's processes, or 0 if it has only this one."""
+    total = 0.0
+    with suppress(ImportError, KeyError):
+        import psutil
+
+        first = psutil.Process(int(os.environ[FAMILY]))
+        for process in (first, *first.children(recursive=True)):
+            with suppress(psutil.Error):
+                total += read(process)
+    return total
+
+
+def family_memory_mb() -> float:
+    """Pages that a loader's processes share with the script count once for each."""
+    return _of_the_family(lambda process: process.memory_info().rss) / 2**20
 
 
 def peak_host_memory_mb() -> float:

@@ -1,6 +1,5 @@
 """What the loop needs of a framework. The defaults are those of one device."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -9,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from trainmark.machine.memory import host_memory_bytes
-from trainmark.spec.errors import UserError
 from trainmark.spec.job import Job
-from trainmark.worker.keras.feed import Feed
+from trainmark.worker.feed import Feed
 from trainmark.worker.keras.task import Task
+from trainmark.worker.observe.ceiling import matmul_rate
 from trainmark.worker.observe.profile import Profile
-from trainmark.worker.outcomes import Unsupported
+from trainmark.worker.outcomes import require_capability, require_devices
 
 # Starts a step for each row of indices into the data. What it returns goes to `Engine.fetch`.
 Steps = Callable[[Any, np.ndarray], Any]
@@ -105,27 +104,10 @@ class Engine(ABC):
         return "none"
 
     def matmul_rate(self) -> float:
-        size = 1536 if self.shape.kind == "cpu" else 8192
-        precision = self.cell.precision
-        multiply = self.matmul(size, precision[6:] if "mixed" in precision else "float32")
-        seconds = []
-        for _ in range(6):
-            started = time.perf_counter()
-            multiply()
-            seconds.append(time.perf_counter() - started)
-        return 2 * size**3 * self.replicas / min(seconds)
+        return self.replicas * matmul_rate(self.shape.kind, self.cell.precision, self.matmul)
 
     def require_gpus(self, found: int, why: Callable[[], str] = str) -> None:
-        """`why` asks the framework what it could not load. It holds for TPU cores too."""
-        if found < (wanted := self.shape.replicas or 1):
-            cause = "" if found else why()
-            raise UserError(
-                f"Given less hardware than asked: {self.cell.framework} sees {found} of {wanted} "
-                f"{self.shape.kind.upper()}s. {cause}".strip()
-            )
+        require_devices(self.cell, self.shape, found, why)
 
     def require_capability(self, major: int) -> None:
-        if major < 8 and self.cell.precision in ("tf32", "mixed_bfloat16"):
-            raise Unsupported(
-                f"{self.accelerator} has no {self.cell.precision}; it needs compute capability 8."
-            )
+        require_capability(self.cell, self.accelerator, major)

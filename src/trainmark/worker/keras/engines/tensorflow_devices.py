@@ -12,12 +12,16 @@ from trainmark.machine.programs import ask
 from trainmark.spec.errors import UserError
 from trainmark.spec.run import Shape
 from trainmark.spec.world import World
+from trainmark.worker.memory_cap import share_of_gpu
 
 
 def claim_devices(shape: Shape) -> list[Any]:
     """Make only the profile's devices exist, and give the GPUs found among them."""
     gpus = tf.config.list_physical_devices("GPU")[: shape.replicas if shape.kind == "gpu" else 0]
     tf.config.set_visible_devices(gpus, "GPU")
+    for gpu in gpus if share_of_gpu(shape) else ():
+        capped = tf.config.LogicalDeviceConfiguration(memory_limit=shape.memory_mb)
+        tf.config.set_logical_device_configuration(gpu, [capped])
     if shape.kind == "cpu" and (shape.replicas or 1) > 1:
         logical = [tf.config.LogicalDeviceConfiguration()] * (shape.replicas or 1)
         tf.config.set_logical_device_configuration(

@@ -11,6 +11,7 @@ import tensorflow as tf
 from trainmark.machine.gpu_sensors import Gpus
 from trainmark.spec.job import Job
 from trainmark.spec.world import rank
+from trainmark.worker.feed import ALIGNMENT, Feed
 from trainmark.worker.keras.engines import tensorflow_profile, tensorflow_words
 from trainmark.worker.keras.engines.base import Engine, Steps
 from trainmark.worker.keras.engines.tensorflow_batch_norm import fuse_batch_norm
@@ -21,7 +22,6 @@ from trainmark.worker.keras.engines.tensorflow_devices import (
 )
 from trainmark.worker.keras.engines.tensorflow_replicas import Replicas
 from trainmark.worker.keras.engines.tensorflow_updates import fuse_update
-from trainmark.worker.keras.feed import ALIGNMENT, Feed
 from trainmark.worker.keras.task import Task, as_inputs
 from trainmark.worker.observe.profile import Profile
 

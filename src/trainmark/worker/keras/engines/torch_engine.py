@@ -1,35 +1,25 @@
 """PyTorch: an eager step, with its forward and backward pass compiled under `jit`."""
 
-import tempfile
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from trainmark.spec.job import Job
+from trainmark.spec.world import World
 from trainmark.worker.keras.engines.base import Engine, Steps
 from trainmark.worker.keras.engines.batch_norm import use_kernel
 from trainmark.worker.keras.task import Task
-from trainmark.worker.observe.kineto import read_kineto
 from trainmark.worker.observe.profile import Profile
-from trainmark.worker.outcomes import cause_in
+from trainmark.worker.torch.devices import Place
 
 
 class TorchEngine(Engine):
     def __init__(self, job: Job, threads: int) -> None:
         super().__init__(job, threads)
-        torch.set_num_threads(threads)
-        self._device = torch.device("cuda" if self.shape.kind == "gpu" else "cpu")
-        if self.shape.kind == "gpu":
-            self.require_gpus(torch.cuda.is_available() and torch.cuda.device_count(), _why_no_gpu)
-            self.accelerator = torch.cuda.get_device_name()
-            self.require_capability(torch.cuda.get_device_capability()[0])
-            torch.backends.cudnn.benchmark = True  # TensorFlow and XLA tune their kernels too
-            tf32 = self.cell.precision == "tf32"  # the default for convolutions
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+        self._place = Place(job.spec, threads, World())
+        self._device, self.accelerator = self._place.device, self._place.accelerator
 
     def put(self, x: np.ndarray, y: np.ndarray) -> Any:
         return tuple(torch.tensor(array, device=self._device) for array in (x, y))
@@ -84,37 +74,19 @@ class TorchEngine(Engine):
         return torch.cuda if self.accelerator else torch
 
     def profile(self, work: Callable[[], object]) -> Profile:
-        with torch.profiler.profile(record_shapes=True) as profiler:
-            work()
-        with tempfile.TemporaryDirectory() as folder:
-            profiler.export_chrome_trace(f"{folder}/trace.json")
-            trace = read_kineto(Path(folder, "trace.json"))
-        # PyTorch never moves an op to the CPU, so a trace without kernels says nothing of where.
-        return (
-            replace(trace, devices=[]) if self.accelerator and not trace.on_accelerator else trace
-        )
+        return self._place.profile(work)
 
     def matmul(self, size: int, dtype: str) -> Callable[[], object]:
-        matrix = torch.rand(size, size, dtype=getattr(torch, dtype), device=self._device)
-        return lambda: (matrix @ matrix)[0, 0].item()
+        return self._place.matmul(size, dtype)
 
     def memory_bytes(self) -> float:
-        return float(torch.cuda.mem_get_info()[1]) if self.accelerator else super().memory_bytes()
+        return self._place.memory_bytes()
 
     def reset_peak_memory(self) -> None:
-        if self.accelerator:
-            torch.cuda.reset_peak_memory_stats()
+        self._place.reset_peak_memory()
 
     def peak_memory_mb(self) -> float | None:
-        return torch.cuda.max_memory_allocated() / 2**20 if self.accelerator else None
-
-
-def _why_no_gpu() -> str:
-    try:
-        torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:
-        return cause_in(str(error))
-    return ""
+        return self._place.peak_memory_mb()
 
 
 def _batch_norm(layer: Any, images: Any) -> tuple[Any, Any, Any]:

@@ -1,5 +1,6 @@
 """Getting samples to the device: all at once if they fit, or else a few batches ahead."""
 
+import math
 import mmap
 import time
 from collections import deque
@@ -12,6 +13,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from trainmark.spec.job import Job
+
+DATA_SHARE_OF_MEMORY = 0.25
 PIECE_BYTES = 32 * 2**20
 MOST_STEPS_A_PIECE = 32
 PIECES_AHEAD = 2
@@ -22,17 +26,23 @@ ALIGNMENT = 64
 class Split:
     x: np.ndarray
     y: np.ndarray
+    more: tuple[np.ndarray, ...] = ()  # the other arrays of inputs
 
     @classmethod
-    def open(cls, folder: Path, name: str, samples: int) -> "Split":
-        x, y = (np.load(folder / f"{part}_{name}.npy", mmap_mode="r") for part in "xy")
-        return cls(x[:samples], y[:samples])
+    def open(cls, folder: Path, name: str, samples: int, inputs: int = 1) -> "Split":
+        parts = ["x", "y", *(f"x{number}" for number in range(1, inputs))]
+        x, y, *more = (np.load(folder / f"{p}_{name}.npy", mmap_mode="r")[:samples] for p in parts)
+        return cls(x, y, tuple(more))
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return self.x, self.y, *self.more
 
     @property
     def nbytes(self) -> int:
-        return self.x.nbytes + self.y.nbytes
+        return sum(array.nbytes for array in self.arrays)
 
-    def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def take(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
         """One stretch of the file at a time, as touching a sample can map megabytes around it."""
         x = np.empty((len(indices), *self.x.shape[1:]), self.x.dtype)
         stretches = indices // self._rows_a_piece
@@ -40,7 +50,7 @@ class Split:
             inside = stretches == stretch
             x[inside] = self.x[indices[inside]]
             self.release()
-        return x, np.asarray(self.y[indices])
+        return x, *(np.asarray(array[indices]) for array in self.arrays[1:])
 
     @property
     def _rows_a_piece(self) -> int:
@@ -49,7 +59,7 @@ class Split:
     def in_memory(self) -> list[np.ndarray]:
         """Copies that are aligned as the frameworks want, so that none need copy them again."""
         copies = []
-        for array in (self.x, self.y):
+        for array in self.arrays:
             room = np.empty(array.nbytes + ALIGNMENT, np.uint8)
             aligned = room[-room.ctypes.data % ALIGNMENT :][: array.nbytes]
             copies.append(copy := aligned.view(array.dtype).reshape(array.shape))
@@ -61,7 +71,7 @@ class Split:
 
     def release(self) -> None:
         """Unmap the pages read so far. They stay in the file cache, but not in this process."""
-        for array in (self.x, self.y):
+        for array in self.arrays:
             if (mapping := getattr(array, "_mmap", None)) is not None:
                 mapping.madvise(mmap.MADV_DONTNEED)
 
@@ -84,9 +94,10 @@ class Holder(Protocol):
     data_place: str
     compiles_for_data_shape: bool
 
-    def put(self, x: np.ndarray, y: np.ndarray) -> Any: ...
+    def put(self, x: np.ndarray, y: np.ndarray, /) -> Any:
+        """It also gets the other inputs of a split that has more."""
 
-    def adopt(self, x: np.ndarray, y: np.ndarray) -> Any: ...
+    def adopt(self, x: np.ndarray, y: np.ndarray, /) -> Any: ...
 
 
 class Feed:
@@ -111,7 +122,7 @@ class Feed:
 
         An array no larger than the indices of so many steps could be mistaken for them.
         """
-        arrays = (self.split.x, self.split.y) if self.resident is not None else ()
+        arrays = self.split.arrays if self.resident is not None else ()
         sizes = {len(a) * (a[0].nbytes + pad) for a in arrays for pad in (0, -a[0].nbytes % 4)}
         return {size for size in sizes if size > 8 * steps * batch}
 
@@ -138,3 +149,17 @@ class Feed:
             wanted = np.resize(wanted, self._piece_steps * part.shape[1])
         positions = np.arange(part.size).reshape(part.shape)
         return Piece(self._engine.put(*self.split.take(wanted)), np.where(part < 0, -1, positions))
+
+
+def feeds_for(
+    job: Job, holder: Holder, splits: list[Split], batch: int, memory_bytes: float
+) -> list[Feed]:
+    """Each split is held on the device if the ones before it leave room."""
+    cap_mb = job.spec.shape.memory_mb or math.inf
+    room, feeds = DATA_SHARE_OF_MEMORY * min(memory_bytes, cap_mb * 2**20), []
+    for chosen_mb in (job.spec.training.device_data_mb, job.device_data_mb):
+        room = room if chosen_mb is None else chosen_mb * 2**20
+    for split in splits:
+        feeds.append(feed := Feed(holder, split, batch, room))
+        room -= 0 if feed.resident is None else split.nbytes
+    return feeds

@@ -1,0 +1,1 @@
+"""The built-in networks as PyTorch modules, with the weights of their Keras twins."""

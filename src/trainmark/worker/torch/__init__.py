@@ -1,0 +1,1 @@
+"""A PyTorch module, trained with no Keras."""

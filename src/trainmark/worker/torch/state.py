@@ -1,0 +1,59 @@
+"""All that training changes, as whole arrays, however the ranks share them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from trainmark.worker.torch.calling import Tensor
+from trainmark.worker.torch.devices import Place
+from trainmark.worker.torch.step import Step
+from trainmark.worker.workload import State
+
+
+def whole(tensor: Tensor) -> np.ndarray:
+    """Every rank must ask, if the tensor is sharded."""
+    tensor = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype  # NumPy has none
+    return np.asarray(tensor.to("cpu", dtype, copy=True).numpy())
+
+
+def held_here(tensor: Tensor) -> int:
+    return int((tensor.to_local() if isinstance(tensor, DTensor) else tensor).numel())
+
+
+def _tensors(model: Any, step: Step) -> list[Tensor]:
+    """The trainable parameters come first."""
+    states = step.optimizer.state if step.optimizer else {}
+    of_optimizer = (each for p in step.parameters for each in states.get(p, {}).values())
+    return [*step.parameters, *model.buffers(), *of_optimizer]
+
+
+def generators(place: Place) -> list[Any]:
+    return [torch, torch.cuda] if place.accelerator else [torch]
+
+
+def snapshot(model: Any, step: Step, place: Place) -> State:
+    scaler = step.scaler.state_dict() if step.scaler else {}
+    counters = np.array([step.number, scaler.get("scale", 0), scaler.get("_growth_tracker", 0)])
+    randomness = [place.gathered(each.get_rng_state().numpy()) for each in generators(place)]
+    return [*map(whole, _tensors(model, step)), counters, *randomness]
+
+
+def restore(model: Any, step: Step, place: Place, state: State) -> None:
+    tensors = _tensors(model, step)
+    with torch.no_grad():
+        for tensor, array in zip(tensors, state, strict=False):
+            value = torch.from_numpy(array)
+            if isinstance(tensor, DTensor):
+                layout = tensor.device_mesh, tensor.placements
+                value = distribute_tensor(value, *layout, src_data_rank=None)
+            tensor.copy_(value)
+    (number, scale, since_growth), *randomness = state[len(tensors) :]
+    step.number = int(number)
+    if step.scaler:
+        counts = {"scale": float(scale), "_growth_tracker": int(since_growth)}
+        step.scaler.load_state_dict(step.scaler.state_dict() | counts)
+    for generator, of_ranks in zip(generators(place), randomness, strict=True):
+        generator.set_rng_state(torch.tensor(of_ranks[place.world.rank]))

@@ -1,0 +1,78 @@
+"""What a cell asks for, applied in order to a plain model."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from trainmark.spec.cell import Cell
+from trainmark.worker.outcomes import Unsupported
+from trainmark.worker.torch.devices import Place
+from trainmark.worker.torch.trial import plain_kernels
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def blocks_of(module: Any) -> list[Any]:
+    """The repeated parts of a model: the members of its lists that are made of several layers."""
+    blocks = []
+    for child in module.children():
+        is_composite = any(any(True for _ in part.parameters()) for part in child.children())
+        is_member = is_composite and isinstance(module, _CONTAINERS)
+        inside = [] if is_member and not isinstance(child, _CONTAINERS) else blocks_of(child)
+        can_be_called = not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        blocks += inside or ([child] if is_member and can_be_called else [])
+    return list(dict.fromkeys(blocks))
+
+
+def choose_rnn_kernel(model: Any, cell: Cell) -> None:
+    recurrent = [layer for layer in model.modules() if isinstance(layer, nn.RNNBase)]
+    if cell.rnn_kernel != "auto" and not recurrent:
+        raise Unsupported(f"The network has no recurrent layer for the {cell.rnn_kernel} kernel.")
+    for layer in recurrent if cell.rnn_kernel == "generic" else ():
+        layer.forward = plain_kernels()(layer.forward)
+
+
+def recompute(blocks: list[Any]) -> None:
+    if not blocks:
+        raise Unsupported("Checkpointing recomputes blocks, and no list in this model holds any.")
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def shard(objective: Any, blocks: list[Any], place: Place) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(place.device.type, (place.size,))
+    for module in (*blocks, objective):
+        fully_shard(module, mesh=mesh)
+
+
+def replicate(objective: Any, place: Place, some_unused: bool) -> Any:
+    """Statistics stay with their rank until an evaluation, as they do under Keras."""
+    return nn.parallel.DistributedDataParallel(
+        objective,
+        device_ids=[place.device] if place.accelerator else None,
+        broadcast_buffers=False,
+        find_unused_parameters=some_unused,
+        gradient_as_bucket_view=True,
+    )
+
+
+def applied(objective: Any, place: Place, some_unused: bool) -> tuple[Any, Any]:
+    """The module that reduces the gradients, if any, and the function that a step calls."""
+    cell, blocks = place.spec.cell, blocks_of(objective.model)
+    if cell.checkpointing:
+        recompute(blocks)
+    if cell.strategy == "fsdp":
+        # FSDP's hooks cannot be compiled, so each block is compiled between them.
+        for block in (blocks or [objective.model]) if cell.jit else ():
+            block.compile(mode=cell.compile_mode)
+        shard(objective, blocks, place)
+        return objective, objective
+    reducer = replicate(objective, place, some_unused) if place.in_a_group else None
+    forward = reducer or objective.forward
+    return reducer, torch.compile(forward, mode=cell.compile_mode) if cell.jit else forward

@@ -1,0 +1,157 @@
+"""A PyTorch module and its data, as the measuring loop sees them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainmark.records.record import Cost, Evidence, Fingerprint
+from trainmark.spec.job import Job
+from trainmark.spec.world import World
+from trainmark.worker.feed import feeds_for
+from trainmark.worker.observe.ceiling import matmul_rate
+from trainmark.worker.observe.profile import Profile
+from trainmark.worker.torch import evidence, techniques
+from trainmark.worker.torch.audit import take_fingerprint
+from trainmark.worker.torch.batches import Batches, Holder, as_batch
+from trainmark.worker.torch.devices import Place
+from trainmark.worker.torch.models import load_network
+from trainmark.worker.torch.objective import Objective
+from trainmark.worker.torch.samples import Samples, open_samples, tokens_of
+from trainmark.worker.torch.state import restore, snapshot
+from trainmark.worker.torch.step import Step
+from trainmark.worker.torch.trainer import Trainer
+from trainmark.worker.torch.trial import Trial, try_out
+from trainmark.worker.workload import Clock, OnWindow, State, Workload
+
+_SEEDS_APART = 2**31  # beyond every run's seed, so that no two ranks drop the same units
+
+
+def start(job: Job, threads: int) -> Workload:
+    return TorchWorkload(job, Place(job.spec, threads, World.here()))
+
+
+class TorchWorkload(Workload):
+    def __init__(self, job: Job, place: Place) -> None:
+        self.job, self.place, self.accelerator = job, place, place.accelerator
+        self._tokens = self._samples = 0  # trained on
+
+    def load(self) -> None:
+        job, spec, place = self.job, self.job.spec, self.place
+        tokens = tokens_of(spec, Path(job.data_dir))
+        names = ["train", "test"] if spec.data.test_samples else ["train"]
+        samples = [open_samples(spec, Path(job.data_dir), name, tokens) for name in names]
+        network = load_network(
+            spec, job.source, samples[0].split, tokens.vocabulary if tokens else None
+        )
+        self.model, objective = network.model, Objective(network, spec)
+        self._trial = trial = self._tried_out(objective, samples[0])
+        self._parameters = sum(each.numel() for each in self.model.parameters())
+        techniques.choose_rnn_kernel(self.model, spec.cell)
+        reducer, forward = techniques.applied(objective, place, trial.leaves_parameters_unused)
+        trainable = [each for each in self.model.parameters() if each.requires_grad]
+        splits, share = [each.split for each in samples], spec.cell.batch // place.size
+        feeds = feeds_for(job, Holder(place.device), splits, share, place.memory_bytes())
+        train, *self._test = map(partial(Batches, place), samples, feeds)
+        train.output_bytes = trial.output_bytes
+        self.trainer = Trainer(place, objective, Step(place, trainable, reducer, forward), train)
+        self.has_metric = bool(objective.metric) or spec.network.task != "classification"
+        self.recurrent = any(isinstance(part, torch.nn.RNNBase) for part in self.model.modules())
+        self.attends = any("Attention" in type(part).__name__ for part in self.model.modules())
+        self.warnings = objective.calling.warnings
+        torch.manual_seed(spec.run_seed + _SEEDS_APART * place.world.rank)
+
+    def _tried_out(self, objective: Objective, samples: Samples) -> Trial:
+        spec = self.job.spec
+        # A model for FSDP may not fit a device before it is sharded.
+        device = "cpu" if (is_sharded := spec.cell.strategy == "fsdp") else self.place.device
+        objective.to(device)
+        arrays = samples.split.take(np.arange(min(2, spec.data.train_samples)))
+        trial = try_out(objective, as_batch(spec, list(Holder(device).put(*arrays))))
+        # Images come with their channels last. FSDP takes only contiguous weights.
+        if not (spec.network.function or is_sharded) and len(spec.data.input_shape) == 3:
+            for layer in objective.modules():
+                if isinstance(layer, torch.nn.Conv2d):
+                    layer.to(memory_format=torch.channels_last)
+        return trial
+
+    def train(self, windows: list[np.ndarray], on_window: OnWindow, clock: Clock) -> None:
+        batches, coming = self.trainer.batches, iter(windows)
+
+        def counted(scores: np.ndarray, seconds: float) -> bool:
+            if batches.samples.tokens is not None:
+                self._tokens += int(batches.samples.tokens[window := next(coming)].sum())
+                self._samples += window.size
+            return on_window(scores, seconds)
+
+        batches.feed.waited_s = 0.0
+        self.trainer.train(windows, counted, clock)
+        self.waited_s = batches.feed.waited_s
+
+    def evaluate(self, windows: list[np.ndarray]) -> Iterator[np.ndarray]:
+        return self.trainer.evaluate(self._test[0], windows)
+
+    def set_learning_rate(self, rate: float) -> None:
+        self.trainer.step.set_rate(rate)
+
+    def snapshot(self) -> State:
+        return snapshot(self.model, self.trainer.step, self.place)
+
+    def restore(self, state: State) -> None:
+        """The timing starts from here."""
+        restore(self.model, self.trainer.step, self.place, state)
+        self._tokens = self._samples = 0
+        self._graphs_before = evidence.compiler_counts()[0]
+
+    def largest_on_any_rank(self, values: list[float]) -> list[float]:
+        return self.place.largest_on_any_rank(values)
+
+    def reset_peak_memory(self) -> None:
+        self.place.reset_peak_memory()
+
+    def peak_memory_mb(self) -> float | None:
+        return self.place.peak_memory_mb()
+
+    def size(self) -> Cost:
+        tokens = self._tokens / self._samples if self._samples else None
+        return Cost(self._parameters, self._trial.forward_flops, tokens=tokens)
+
+    def evidence(self, observed: Callable[..., Any]) -> Evidence:
+        trainer, cell = self.trainer, self.job.spec.cell
+        graphs, breaks = evidence.compiler_counts()
+        known = Evidence(
+            replicas=self.place.size,
+            strategy=_strategy_of(trainer.step.reducer),
+            feed=trainer.batches.feed.kind,
+            native=True,
+        )
+        if cell.jit:
+            known = replace(known, graph_breaks=breaks, recompiles=graphs - self._graphs_before)
+        known = observed("The ranks", lambda: evidence.of_the_ranks(trainer, known)) or known
+        a_step = partial(self.seconds_for, np.arange(cell.batch)[None])
+        return observed("A step", lambda: evidence.of_a_step(trainer, known, a_step)) or known
+
+    def profile(self, work: Callable[[], object]) -> Profile:
+        return self.place.profile(work)
+
+    def resident_sizes(self, steps: int, batch: int) -> set[int]:
+        return self.trainer.batches.feed.resident_sizes(steps, batch)
+
+    def fingerprint(self, initial: State) -> Fingerprint | None:
+        return take_fingerprint(self.trainer, initial)
+
+    def matmul_rate(self) -> float:
+        spec = self.job.spec
+        return self.place.size * matmul_rate(
+            spec.shape.kind, spec.cell.precision, self.place.matmul
+        )
+
+
+def _strategy_of(reducer: Any) -> str:
+    if reducer is None:
+        return "none"
+    return "FSDP2" if hasattr(reducer, "reshard") else type(reducer).__name__
