@@ -3,7 +3,9 @@
     python benchmarks/gpu_check.py
     tar xf gpu-check.tar.gz && trainmark report gpu-check    # on any machine
 
-Keras and the worker's other needs go into a scratch folder. For a machine that is offline:
+With --native it tries only the paths of PyTorch modules and scripts, which need no other package
+than PyTorch and NumPy. Otherwise Keras and the worker's other needs go into a scratch folder.
+For a machine that is offline:
 
     python benchmarks/gpu_check.py --save-wheels wheels --python-version 3.12    # elsewhere
     python benchmarks/gpu_check.py --wheels wheels
@@ -33,7 +35,7 @@ sys.path[:0] = [str(ROOT / "src"), str(ROOT)]
 from benchmarks import gpu_check_packages as packages  # noqa: E402
 from benchmarks.gpu_check_paths import (  # noqa: E402
     PATHS,
-    TOO_LARGE_SOURCE,
+    SOURCES,
     Record,
     Trial,
     problems,
@@ -49,6 +51,7 @@ from trainmark.spec.paths import RunFolder, StudyFolder  # noqa: E402
 from trainmark.spec.run import DataSpec, RunSpec  # noqa: E402
 
 BUDGET_S = 525
+NATIVE = [name for name, trial in PATHS.items() if trial.native]
 LONGEST_RUN = 0.3  # of all the time, so that a run that hangs leaves some for the others
 
 
@@ -62,8 +65,8 @@ class Bench:
         return StudyFolder(self.scratch / "gpu-check")
 
     def train(self, trial: Trial, spec: RunSpec, seconds: float) -> Record:
-        run, source = RunFolder(self.scratch / spec.key), self.scratch / "too_large.py"
-        source.write_text(TOO_LARGE_SOURCE)
+        run, source = RunFolder(self.scratch / spec.key), self.scratch / "network.py"
+        source.write_text(SOURCES.get(trial.network, ""))
         job = Job(
             spec,
             str(self.random_data(spec.data, trial.inputs)),
@@ -131,7 +134,8 @@ def chosen_runs(options: argparse.Namespace, devices: int) -> dict[str, tuple[Tr
             trial = PATHS[name]
             spec = spec_of(trial, framework, "cpu" if options.cpu else "gpu", devices)
             if reason := why_not(trial, spec):
-                print(f"{name}, {framework}: does not apply. {reason}", flush=True)
+                if framework == "torch" or not trial.native:
+                    print(f"{name}, {framework}: does not apply. {reason}", flush=True)
             elif (trial.streamed, spec) not in ((t.streamed, s) for t, s in runs.values()):
                 runs[f"{name}, {framework}"] = (trial, spec)
     return runs
@@ -139,7 +143,9 @@ def chosen_runs(options: argparse.Namespace, devices: int) -> dict[str, tuple[Tr
 
 def check(options: argparse.Namespace, scratch: Path) -> int:
     deadline = time.monotonic() + options.seconds
-    sys.path.insert(0, site := str(packages.install_missing(scratch, options.wheels)))
+    site = ""
+    if not all(PATHS[name].native for name in options.paths):
+        sys.path.insert(0, site := str(packages.install_missing(scratch, options.wheels)))
     path = os.pathsep.join(filter(None, [str(ROOT / "src"), site, os.environ.get("PYTHONPATH")]))
     gpus = [] if options.cpu else claim_gpus(options.framework)
     own = {"PYTHONPATH": path, "KERAS_HOME": str(scratch), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
@@ -168,6 +174,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--framework", nargs="+", choices=installed, default=installed, help="default: all")
     add("--paths", nargs="+", choices=PATHS, default=PATHS, metavar="NAME", help=", ".join(PATHS))
+    add("--native", action="store_const", const=NATIVE, dest="paths", help="install nothing")
     add("--cpu", action="store_true", help="rehearse small runs on the CPU")
     add("--out", type=Path, default=Path("gpu-check.tar.gz"), help="rewritten after each run")
     add("--seconds", type=float, default=BUDGET_S, help="for all of it; default: %(default)s")

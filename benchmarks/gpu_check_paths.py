@@ -1,12 +1,22 @@
 """The paths that gpu_check.py tries, and what their records must show. A new path is a new row."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
 from trainmark.spec.cell import Cell, Framework, Kind, always_compiles
-from trainmark.spec.run import DataSpec, NetworkSpec, Optimizer, RunSpec, Shape, Training
+from trainmark.spec.run import (
+    ALL_REDUCE,
+    NO_DATA,
+    DataSpec,
+    NetworkSpec,
+    Optimizer,
+    RunSpec,
+    Shape,
+    Training,
+)
 from trainmark.spec.support import unsupported_reason
 
 TOO_LARGE = "too-large"
@@ -17,6 +27,41 @@ def build(shape, classes, times):
     end = [keras.layers.GlobalMaxPooling2D(), keras.layers.Dense(classes)]
     return keras.Sequential([keras.Input(shape), *wide, *end])
 """
+# A decoder of a few lines, so that the native paths need nothing but PyTorch.
+DECODER = "decoder"
+DECODER_SOURCE = """
+from torch import nn
+class Decoder(nn.Module):
+    def __init__(self, vocabulary, width):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary)
+        self.blocks = nn.ModuleList(AttentionBlock(width) for _ in range(2))
+    def forward(self, ids):
+        x = self.embed(ids)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+class AttentionBlock(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.parts = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+    def forward(self, x):
+        q, k, v = self.parts(self.norm(x)).unflatten(2, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return x + attended.transpose(1, 2).flatten(2)
+def build(shape, vocabulary, width):
+    return Decoder(vocabulary, width)
+"""
+SCRIPT = "script"
+SCRIPT_SOURCE = """
+import itertools, sys, torch
+from trainmark import timed
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = torch.nn.Linear(512, 512, device=device)
+for batch in timed(itertools.repeat(torch.rand(int(sys.argv[1]), 512))):
+    model(batch.to(device)).square().mean().backward()
+"""
+SOURCES = {TOO_LARGE: TOO_LARGE_SOURCE, DECODER: DECODER_SOURCE, SCRIPT: SCRIPT_SOURCE}
 # A sample's shape, by the type of the input: images, sequences and tokens.
 SHAPES: dict[Kind, dict[str, tuple[int, ...]]] = {
     "gpu": {"uint8": (32, 32, 3), "float32": (50, 128), "int32": (64,)},
@@ -34,11 +79,22 @@ class Trial:
     several: bool = False  # on every GPU
     streamed: bool = False
     status: str = "ok"
+    native: bool = False  # PyTorch with no Keras
+    memory_mb: int | None = None
+
+
+def _decoder(**axes: Any) -> Trial:
+    return Trial(DECODER, "int32", axes, native=True)
 
 
 # The most telling first, in case time runs out.
 PATHS = {
     "convolution": Trial("cnn10"),
+    "native": Trial("cnn10", native=True),
+    "native-bfloat16": _decoder(precision="mixed_bfloat16"),
+    "native-ddp": replace(_decoder(strategy="mirrored", accumulate=2), several=True),
+    "native-fsdp": replace(_decoder(strategy="fsdp", checkpointing=True), several=True),
+    "script": Trial(SCRIPT, native=True),
     "oom": Trial(TOO_LARGE, status="oom"),
     "cudnn-lstm": Trial("lstm-small", "float32", {"rnn_kernel": "cudnn"}),
     "replicas": Trial("mnist-cnn", several=True),
@@ -54,6 +110,13 @@ PATHS = {
     "jit": Trial("mnist-cnn", axes={"jit": True}),
     "replicas-jit": Trial("mnist-cnn", axes={"jit": True}, several=True),
     "mirrored": Trial("gru", "float32", {"strategy": "mirrored"}),
+    "native-float16": _decoder(precision="mixed_float16"),
+    "native-streamed": Trial("mlp", native=True, streamed=True),
+    "native-lstm": Trial("lstm-small", "float32", {"rnn_kernel": "cudnn"}, native=True),
+    "native-capped": Trial("wrn-28-10", native=True, memory_mb=256, status="oom"),
+    "native-jit": _decoder(jit=True),
+    "native-graphs": _decoder(jit=True, compile_mode="reduce-overhead"),
+    "all-reduce": Trial(ALL_REDUCE, several=True, native=True),
 }
 
 
@@ -71,18 +134,32 @@ def spec_of(trial: Trial, framework: Framework, kind: Kind, devices: int) -> Run
         # network, since a host would grant a smaller request and then swap.
         batch = samples
         network = NetworkSpec(function="build", args={"times": 64 if on_gpu else 2**15})
+    if trial.network == DECODER:
+        width = {"width": 512 if on_gpu else 16}
+        network = NetworkSpec(function="build", args=width, task="causal-lm", metric="loss")
+        optimizer = Optimizer("adamw", 0.001, weight_decay=0.1, clip_norm=1.0, warmup_steps=10)
+    if trial.network == SCRIPT:
+        network = NetworkSpec(command=(sys.executable, "-c", SCRIPT_SOURCE, "{batch}"))
+    data = NO_DATA if trial.network in (SCRIPT, ALL_REDUCE) else data
     device = f"{kind}-x{replicas}" if trial.several else kind
+    device += "-native" * trial.native  # or its records would join those of Keras on PyTorch
     cell = Cell(trial.network, device, batch, framework, **trial.axes)
     cell = replace(cell, jit=cell.jit or always_compiles(framework, kind))
     training = Training(optimizer, seconds=1.5 if on_gpu else 0.3)
-    return RunSpec(cell, Shape(kind, replicas), data, training, network, rehearsal=not on_gpu)
+    shape = Shape(kind, replicas, memory_mb=trial.memory_mb)
+    network = replace(network, native=trial.native)
+    return RunSpec(cell, shape, data, training, network, rehearsal=not on_gpu)
 
 
 def why_not(trial: Trial, spec: RunSpec) -> str | None:
     cell = spec.cell
-    if trial.several and spec.shape.replicas == 1:
+    if trial.native and cell.framework != "torch":
+        return "It is PyTorch's own."
+    # DDP and FSDP still go through NCCL on one GPU.
+    if trial.several and spec.shape.replicas == 1 and trial.network != DECODER:
         return "It needs several GPUs."
-    if (cell.framework, cell.precision, spec.shape.kind) == ("torch", "mixed_float16", "cpu"):
+    in_keras = cell.framework == "torch" and not trial.native
+    if in_keras and (cell.precision, spec.shape.kind) == ("mixed_float16", "cpu"):
         return "Under PyTorch on a CPU, Keras multiplies float16 matrices in float32."
     return unsupported_reason(spec)
 
@@ -92,11 +169,28 @@ def problems(trial: Trial, spec: RunSpec, record: Record) -> Iterator[str]:
     lacks = record["status"] == "unsupported" and "compute capability" in record["reason"]
     if record["status"] != trial.status and not lacks:
         yield f"expected {trial.status}"
-    if record["status"] == "ok":
+    if record["status"] == "ok" and trial.native:
+        yield from _native_problems(trial, spec, record["evidence"])
+    if record["status"] == "ok" and spec.data != NO_DATA:
         yield from _evidence_problems(trial, spec, record["evidence"])
         yield from _cost_problems(spec, record["cost"], record["timing"])
         if not record["fingerprint"]:
             yield "evidence: there is no fingerprint"
+
+
+def _native_problems(trial: Trial, spec: RunSpec, evidence: Record) -> Iterator[str]:
+    facts = {
+        DECODER: ["attention", "parameter_shares", "micro_batches"],
+        SCRIPT: ["devices", "compute_type", "input_wait_share", "replica_batches"],
+        ALL_REDUCE: ["transport", "replicas_agree"],
+    }.get(trial.network, [])
+    yield from (f"evidence: {fact} is unknown" for fact in facts if evidence[fact] is None)
+    if not evidence["native"]:
+        yield "evidence: it ran through Keras"
+    if trial.network == DECODER and evidence["attention"] in ("none", "eager", "math"):
+        yield f"attention: a fused kernel should have run, and {evidence['attention']} did"
+    if evidence["recompiles"]:
+        yield "compiling: it happened again while the run was timed"
 
 
 def _is_opaque(spec: RunSpec) -> bool:

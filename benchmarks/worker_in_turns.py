@@ -3,17 +3,17 @@
 A turn is clocked from outside the loop, so it includes the sensors and all else between windows.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from baselines.turn import Turn
 
 from trainmark.worker import main, process
 
-start_framework = process.start_framework
 
-
-def start_in_turns(*settings: Any) -> None:
-    start_framework(*settings)
+def start_in_turns(start: Callable[..., None], *settings: Any) -> None:
+    start(*settings)
     from trainmark.worker.loop import TrainingLoop
 
     after_window, turn = TrainingLoop._after_window, Turn()
@@ -26,5 +26,6 @@ def start_in_turns(*settings: Any) -> None:
     TrainingLoop._after_window = after_window_in_turns
 
 
-process.start_framework = start_in_turns
+process.start_framework = partial(start_in_turns, process.start_framework)
+process.start_pytorch = partial(start_in_turns, process.start_pytorch)
 main.main()

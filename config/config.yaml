@@ -16,6 +16,12 @@ devices:
   gpu: {kind: gpu}
   multigpu: {kind: gpu, replicas: 2}
   tpu: {kind: tpu} # every core that it finds
+  # For the fleet study. Each stands for every GPU, node or pair of nodes of the host or partition.
+  each-gpu: {kind: gpu, each: gpu, slurm: {minutes: 10}}
+  gpu-nodes: {kind: gpu, each: node, slurm: {minutes: 10}}
+  gpu-pairs: {kind: gpu, each: pair, slurm: {minutes: 10}}
+  cpu-nodes: {kind: cpu, each: node, slurm: {minutes: 10, exclusive: true}}
+  cpu-pairs: {kind: cpu, each: pair, slurm: {minutes: 10, exclusive: true}}
 
 # Built in: fashion-mnist-sample (embedded), fashion-mnist, mnist and cifar-10 (downloaded).
 datasets:
@@ -28,10 +34,23 @@ datasets:
     synthetic: {shape: [50, 512], train_samples: 1280}
   sequences-1024:
     synthetic: {shape: [50, 1024], train_samples: 1280}
+  tokens: # random, so good for timing alone; for text, {path: corpus.txt, sequence_length: 128}
+    synthetic: {shape: [128], dtype: int32, vocabulary: 4096, train_samples: 4096}
+  vectors:
+    synthetic: {shape: [1024], train_samples: 16384}
 
 # Built in: mlp, mnist-cnn, cnn10, wrn-28-10, gru, lstm-small, lstm-medium, lstm-large, transformer.
 networks:
   # mine: {source: models/mine.py:build, args: {width: 2}}
+  # script: {command: "python train.py --batch {batch}"}
+  small-gpt:
+    transformers: gpt2 # the architecture, with random weights; or a hub's name, or a folder
+    task: causal-lm
+    args: {n_layer: 4, n_embd: 256, n_head: 4, n_positions: 128, vocab_size: 4096, attn_pdrop: 0.0}
+  resnet18: {timm: resnet18}
+  vit-tiny: {timm: vit_tiny_patch16_224, args: {patch_size: 4}}
+  arithmetic: {source: mlp, args: {units: 4096}} # at a large batch, its products take the time
+  memory: {source: mlp, args: {units: 32768}} # at a small one, reading its weights does
 
 studies:
   quick:
@@ -42,6 +61,7 @@ studies:
     optimizer: {name: adam, learning_rate: 0.001}
     epochs: 2
     target_accuracy: 0.7
+    interleave: true # the runs of a round take turns, so that the machine's drift falls on all alike
     repeats: 3 # one run gives no interval; the report says how many would give 5%
     seed: 0
 
@@ -121,3 +141,51 @@ studies:
     epochs: 3
     target_accuracy: 0.7
     repeats: 3
+
+  language-model:
+    description: A GPT-style language model by precision, compilation and strategy, in PyTorch.
+    dataset: tokens
+    grid:
+      network: small-gpt
+      device: [gpu, multigpu, cpu, cpu-x2]
+      batch: 16
+      precision: [float32, mixed_bfloat16]
+      jit: [false, true]
+      strategy: [auto, fsdp]
+    exclude:
+      - {device: [gpu, cpu], strategy: fsdp}
+      - {device: cpu-x2, jit: true}
+    baseline: {precision: float32, jit: false, strategy: auto}
+    optimizer: {name: adamw, weight_decay: 0.1, clip_norm: 1.0, warmup_steps: 5, schedule: cosine}
+    steps: 30
+    interleave: true
+    repeats: 3
+
+  resnet-vs-vit:
+    description: ResNet-18 against a vision transformer, both from timm, on CIFAR-10.
+    dataset: cifar-10
+    grid: {network: [resnet18, vit-tiny], device: [gpu, multigpu, cpu], batch: 128}
+    baseline: {network: resnet18}
+    optimizer: {name: adamw, weight_decay: 0.05, warmup_steps: 10, schedule: cosine}
+    steps: 100
+    interleave: true
+    repeats: 3
+
+  fleet:
+    description: Every GPU, node and link. Afterwards, `trainmark fleet results/fleet` names the slow.
+    dataset: vectors
+    grid:
+      network: [arithmetic, memory, all-reduce]
+      device: [each-gpu, gpu-nodes, gpu-pairs, cpu-nodes, cpu-pairs]
+      batch: [8, 512, 16384]
+      framework: torch
+    exclude:
+      - {network: [arithmetic, memory], device: [gpu-nodes, gpu-pairs, cpu-pairs]}
+      - {network: all-reduce, device: [each-gpu, cpu-nodes]}
+      - {network: [memory, all-reduce], batch: [512, 16384]}
+      - {network: arithmetic, batch: 8}
+      - {device: each-gpu, batch: 512}
+      - {device: cpu-nodes, batch: 16384}
+    optimizer: {name: adam, learning_rate: 0.0001}
+    seconds: 2
+    repeats: 1 # and more for the units that look slow

@@ -19,6 +19,10 @@ from trainmark.spec.paths import ASSETS
 
 SCRIPT = ASSETS / "benchmarks/gpu_check.py"
 JAX_AND_ITS_NEEDS = ("jax", "numpy", "scipy", "ml_dtypes", "opt_einsum")
+PYTORCH_AND_ITS_NEEDS = (
+    *("torch", "torch-*", "torchgen", "functorch", "nvidia", "numpy*", "typing_extensions.py"),
+    *("sympy", "mpmath", "networkx", "jinja2", "markupsafe", "filelock", "fsspec"),
+)
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +64,22 @@ def test_the_check_runs_on_a_bare_machine_and_its_archive_can_be_reported(bare, 
     with (study / "tables/summary.csv").open() as table:
         assert sorted(row["status"] for row in csv.DictReader(table)) == ["ok", "ok", "oom"]
     assert list(study.glob("figures/*.png"))
+
+
+@pytest.mark.slow
+def test_the_native_paths_need_nothing_but_pytorch_and_numpy(tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    for name in PYTORCH_AND_ITS_NEEDS:
+        for part in Path(sysconfig.get_path("purelib")).glob(name):
+            (site / part.name).symlink_to(part)
+    command = [tmp_path / "venv/bin/python", SCRIPT, "--cpu", "--paths", "native-fsdp", "script"]
+    done = subprocess.run(
+        command, cwd=tmp_path, env={"PATH": os.environ["PATH"]}, capture_output=True, text=True
+    )
+    assert (done.returncode, "2 of 2 paths passed" in done.stdout) == (0, True), (
+        done.stdout + done.stderr
+    )
 
 
 @pytest.mark.slow

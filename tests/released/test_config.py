@@ -42,7 +42,7 @@ def values(files):
 
 
 def hashes(files):
-    names = list(load_config(files).studies.keys() - {"streamed"})
+    names = [name for name in stored("hashes.json") if not name.endswith("-rehearsal")]
     return {
         study.name: [spec.key for spec in study.specs]
         for rehearse in (False, True)

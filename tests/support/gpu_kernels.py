@@ -110,8 +110,8 @@ def examine(job):
     import keras
     import tensorflow as tf
 
-    from trainmark.worker.keras.engines import start_engine
     from trainmark.worker.feed import Split
+    from trainmark.worker.keras.engines import start_engine
     from trainmark.worker.keras.task import build_task
 
     keras.backend.clear_session()

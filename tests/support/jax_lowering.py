@@ -18,8 +18,8 @@ def main():
     process.start_framework(spec.cell, spec.shape, 1)
     import jax
 
-    from trainmark.worker.keras.engines import start_engine
     from trainmark.worker.feed import Split
+    from trainmark.worker.keras.engines import start_engine
     from trainmark.worker.keras.task import build_task
 
     split = Split.open(Path(job.data_dir), "train", spec.data.train_samples)

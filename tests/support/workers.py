@@ -18,7 +18,9 @@ from trainmark.spec.cell import AXES, Cell
 from trainmark.spec.job import Job
 from trainmark.spec.paths import RunFolder, StudyFolder
 from trainmark.spec.run import NetworkSpec, Optimizer, RunSpec, Shape, Training
+from trainmark.spec.world import World
 from trainmark.study.config import Dataset, Synthetic
+from trainmark.worker.local_ranks import free_address
 
 SGD = Optimizer("sgd", 0.05, 0.9)
 IN_ONE_PROCESS = """
@@ -32,6 +34,21 @@ process.start_framework = lambda *_: None
 exec(sys.argv[1], {})
 for job in jobs:
     drafts.write_draft(job, World(), main.run(job))
+process.leave(0)
+"""
+# As one of several ranks, whose group then serves all the jobs.
+NATIVELY = """
+import pathlib, sys
+from trainmark.spec.job import Job
+from trainmark.spec.world import World
+from trainmark.worker import drafts, main, process
+jobs = [Job.read(pathlib.Path(folder, "job.json")) for folder in sys.argv[2:]]
+process.start_pytorch(jobs[0].spec.cell, jobs[0].spec.shape, 1)
+process.start_pytorch = lambda *_: None
+exec(sys.argv[1], {})
+for job in jobs:
+    drafts.write_draft(job, World.here(), main.run(job))
+assert "keras" not in sys.modules
 process.leave(0)
 """
 
@@ -100,8 +117,19 @@ class Workers:
         for job in jobs.values():
             Path(job.run_dir).mkdir(parents=True)
             Path(job.run_dir, "job.json").write_text(job.to_json())
-        command = [sys.executable, "-c", IN_ONE_PROCESS, plant, *(j.run_dir for j in jobs.values())]
-        subprocess.run(command, check=True)
+        spec = next(iter(jobs.values())).spec
+        program = IN_ONE_PROCESS if spec.workload == "keras" else NATIVELY
+        command = [sys.executable, "-c", program, plant, *(j.run_dir for j in jobs.values())]
+        peers = [free_address()] * spec.processes_a_node
+        worlds = [World(rank, rank, peers).environment for rank in range(len(peers))]
+        ranks = [
+            subprocess.Popen(command, env=os.environ | w) for w in (worlds[1:] and worlds) or [{}]
+        ]
+        try:
+            assert [rank.wait(900) for rank in ranks] == [0] * len(ranks)
+        finally:
+            for rank in ranks:
+                rank.kill()
         return {name: read_record(RunFolder(Path(jobs[name].run_dir)).draft) for name in jobs}
 
     def run(self, network="mlp", plant="", **settings):
@@ -112,6 +140,12 @@ class Workers:
         source = self.root / f"model{self.started}.py"
         source.write_text(textwrap.dedent(code))
         return {"source": str(source), "definition": NetworkSpec(function=function, **definition)}
+
+    def native(self, network="own", code=None, definition=None, **settings):
+        """The job of a PyTorch module: from `code`, from a definition, or a built-in's twin."""
+        own = self.own(code, **(definition or {})) if code else {}
+        spec = replace(own.pop("definition", NetworkSpec(**definition or {})), native=True)
+        return self.job(network, framework="torch", threads=1, definition=spec, **own | settings)
 
     def log(self, job):
         return (Path(job.run_dir) / "log").read_text()

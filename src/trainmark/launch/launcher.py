@@ -234,7 +234,8 @@ def _requeue(ticket: Ticket, allocation: slurm.Allocation, progressed: bool) -> 
 def announce(ticket: Ticket, record: Record) -> int:
     detail = "" if record.status == "ok" else f" {record.reason} Log: {ticket.log}"
     _say(f"{ticket.title}: {record.status}.{detail}")
-    return int(record.status in UNFINISHED)
+    # One broken unit of a fleet must not keep the others from being measured again.
+    return int(record.status in UNFINISHED and not record.spec.shape.unit)
 
 
 def _say(line: str) -> None:

@@ -14,7 +14,16 @@ from trainmark.launch.runtimes import Task, runtime_named
 from trainmark.launch.runtimes.container import VENV
 from trainmark.launch.runtimes.task import READY
 from trainmark.launch.ticket import Ticket
-from trainmark.machine.gpus import LOCKED, TURING, Build, Driver, find_gpus, idlest, too_old
+from trainmark.machine.gpus import (
+    LOCKED,
+    TURING,
+    Build,
+    Driver,
+    find_gpus,
+    idlest,
+    is_model,
+    too_old,
+)
 from trainmark.machine.hardware import gpu_lack, usable_cpus
 from trainmark.machine.software import host_build, host_libtpu, python_problem
 from trainmark.records.record import Status
@@ -56,6 +65,13 @@ def run_worker(
     job, shape = ticket.job, ticket.job.spec.shape
     cpus = min(threads, usable_cpus())
     driver = find_gpus() if shape.kind == "gpu" else Driver()
+    if shape.unit and shape.unit.gpu is not None and driver.gpus:
+        alike = tuple(gpu for gpu in driver.gpus if is_model(gpu, shape.gpu_model))
+        if len(alike) != shape.unit.among:  # one that has dropped out would shift the others
+            return Outcome(
+                reason=f"The node should have {shape.unit.among} GPUs, and has {len(alike)}."
+            )
+        driver = replace(driver, gpus=(alike[shape.unit.gpu],))
     if shortfall := _shortfall(ticket, cpus, driver):
         return Outcome(reason=shortfall)
 

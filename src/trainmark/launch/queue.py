@@ -90,6 +90,7 @@ class Queue:
             image_receipt=str(image.receipt) if image else None,
             network_source=network.source if source else None,
             network_files=network.files,
+            wait_s=60 * device.slurm.wait_minutes,
             network_command=network.command,
             python=device.python and str(Path(device.python).expanduser().absolute()),
             stall_s=settings.stall_seconds,
@@ -97,7 +98,9 @@ class Queue:
             memory_request_mb=slurm.memory_request_mb(device.slurm.mem_mb, submitted=submitted),
             cpus=max((submitted and device.slurm.cpus) or 0, device.threads or 0) or None,
             inputs=inputs,
-            slurm=None if self.site is None else request_for(device, self.site, gres=self.gres),
+            slurm=None
+            if self.site is None
+            else request_for(device, self.site, gres=self.gres, unit=spec.shape.unit),
             takes_every_gpu=device.kind == "gpu" and not self.gres,
         )
         if settings.interleave and _may_take_turns(spec):

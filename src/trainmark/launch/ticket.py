@@ -31,6 +31,7 @@ class Ticket:
     takes_every_gpu: bool = False  # of its nodes, as the cluster does not hand GPUs out
     python: str | None = None  # the user's own, which runs the worker on the host
     network_command: str | None = None  # as the config writes it
+    wait_s: float = 600.0  # for its node, if it is pinned to one
     company: list[str] = field(default_factory=list)  # the tickets' files of the runs that it leads
     led_by: str | None = None  # the name of the ticket whose job measures this run too
 

@@ -23,6 +23,7 @@ class Allocation:
 class LiveJob:
     reason: str  # for which it is pending
     comment: str
+    is_pending: bool = False
 
 
 def ask(*command: str) -> str:
@@ -92,9 +93,10 @@ def memory_request_mb(of_profile: int | None, *, submitted: bool) -> int | None:
 
 def queue() -> dict[str, LiveJob]:
     """This user's queued and running jobs, by id."""
-    rows = ask("squeue", "--noheader", "--all", "--user", str(os.getuid()), "--format", "%i|%r|%k")
-    fields = (row.split("|", 2) for row in rows.splitlines())
-    return {row[0]: LiveJob(row[1], row[2]) for row in fields if len(row) == 3}
+    mine = ("--user", str(os.getuid()))
+    rows = ask("squeue", "--noheader", "--all", *mine, "--format", "%i|%T|%r|%k").splitlines()
+    fields = (row.split("|", 3) for row in rows)
+    return {row[0]: LiveJob(row[2], row[3], row[1] == "PENDING") for row in fields if len(row) == 4}
 
 
 def live_jobs() -> dict[str, str]:

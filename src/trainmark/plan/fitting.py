@@ -72,7 +72,7 @@ def check_network(
 
 def check_batch(spec: RunSpec) -> None:
     cell, data, replicas = spec.cell, spec.data, spec.shape.total_replicas or 1
-    if (batch := cell.batch) == LARGEST:
+    if (batch := cell.batch) == LARGEST or spec.workload == "all-reduce":
         return
     if data != NO_DATA and batch > data.train_samples:
         raise UserError(

@@ -27,6 +27,7 @@ class Unit:
     of: str  # the profile
     nodes: tuple[str, ...]
     gpu: int | None = None
+    among: int | None = None  # the GPUs of its node, all of which its job must ask for
 
 
 @dataclass(frozen=True)

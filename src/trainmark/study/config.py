@@ -74,6 +74,7 @@ class SlurmRequest(Section):
     mem_mb: Count | None = None
     minutes: Count | None = None
     exclusive: bool = False
+    wait_minutes: Positive = 10.0
 
 
 class Device(Section):

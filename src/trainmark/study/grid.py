@@ -41,7 +41,8 @@ def expand(
     """`implied` gives the framework of a network that has only one."""
 
     def values(selector: Selector, key: str) -> Values:
-        return _named_values(selector, key, {"device": list(devices), "network": networks})
+        single = [name for name, device in devices.items() if not device.each]
+        return _named_values(selector, key, {"device": list(devices), "network": networks}, single)
 
     axes = values(study.grid, "grid")
     _check_size(axes, study.least_repeats)
@@ -75,11 +76,13 @@ def expand(
     return Grid(cells, _baseline(values(study.baseline or Selector(), "baseline"), cells))
 
 
-def _named_values(selector: Selector, key: str, names: Mapping[str, Collection[str]]) -> Values:
+def _named_values(
+    selector: Selector, key: str, names: Mapping[str, Collection[str]], every_device: list[str]
+) -> Values:
     values: Values = selector.model_dump(exclude_none=True)
     for axis, known in names.items():
         if axis == "device" and values.get(axis) == [EVERY_DEVICE] and EVERY_DEVICE not in known:
-            values[axis] = list(known)
+            values[axis] = list(every_device)
         elif axis in values:
             values[axis] = [known_name(name, known, f"{key}.{axis}", axis) for name in values[axis]]
     if "batch" in values:

@@ -35,7 +35,7 @@ def note_failure(job: Job, world: World, record: Record) -> None:
 def run_local_ranks(job: Job, node: World, work: Callable[[], None]) -> int:
     """`work` never returns. Gives the exit status of the node."""
     count, ranks = job.spec.processes_a_node, {}
-    peers = [peer for peer in node.peers or [_free_address()] for _ in range(count)]
+    peers = [peer for peer in node.peers or [free_address()] for _ in range(count)]
     os.environ[FAMILY] = str(os.getpid())
     for local_rank in range(count):
         world = World(node.rank * count + local_rank, local_rank, peers)
@@ -77,7 +77,7 @@ def _tell_the_cause(job: Job, rank: int, status: int) -> int:
     return status if status >= 0 else 128 - status
 
 
-def _free_address() -> str:
+def free_address() -> str:
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         return f"127.0.0.1:{reserved.getsockname()[1]}"

@@ -9,6 +9,7 @@ import re
 import threading
 from collections import deque
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import snakemake_executor_plugin_slurm as plugin
 
 from trainmark.machine import slurm
 from trainmark.spec.errors import UserError
+from trainmark.workflow.pinned_jobs import Patience, excuse, pinned_ticket
 
 # These lead to the controller. SLURM's other variables describe an allocation.
 _WAY_TO_SLURM = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_SACK_")
@@ -52,6 +54,7 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         self._idle = False  # at the last refusal, and ever since
         self._reported: set[str | None] = set()
         self._said: set[str] = set()
+        self._patience = Patience()
         super().__init__(workflow, logger)
 
     def additional_general_args(self) -> str:
@@ -92,6 +95,12 @@ class Executor(plugin.Executor):  # type: ignore[misc]
             self._refusal = full.group()
             return
         self._reported.add(job_info.external_jobid)
+        if ticket := pinned_ticket(job_info.job):
+            excuse(
+                job_info.job, ticket, "failed", " ".join((msg or "Its job failed.").split())[:300]
+            )
+            self.report_job_success(job_info)
+            return
         super().report_job_error(job_info, msg, **details)
 
     def _allows_no_job(self, limit: str) -> bool:
@@ -115,7 +124,7 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         """
         live = self._live_jobs() if active_jobs else {}
         ended = []
-        for info in active_jobs:
+        for info in self._without_those_on_busy_nodes(active_jobs, live) if live else active_jobs:
             if live is not None and info.external_jobid not in live:
                 ended.append(info)
                 continue
@@ -135,6 +144,21 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         # The plugin would back off until a free place in the queue stood empty for minutes.
         interval_s = self.workflow.executor_settings.init_seconds_before_status_checks
         self.next_seconds_between_status_checks = interval_s
+
+    def _without_those_on_busy_nodes(
+        self, active_jobs: list[Any], live: dict[str, slurm.LiveJob]
+    ) -> list[Any]:
+        infos = {info.external_jobid: info for info in active_jobs}
+        tickets = {job: pinned_ticket(info.job) for job, info in infos.items() if job in live}
+        pinned = {job: (ticket, live[job].is_pending) for job, ticket in tickets.items() if ticket}
+        for job in self._patience.run_out(pinned):
+            with suppress(UserError):
+                slurm.ask("scancel", job)
+                ticket, waited = pinned[job][0], f"{pinned[job][0].wait_s / 60:g} minutes"
+                reason = f"Its node was still busy after {waited} ({live[job].reason})."
+                excuse(infos[job].job, ticket, "timeout", reason)
+                self.report_job_success(infos.pop(job))
+        return list(infos.values())
 
     def _report_end(self, info: Any) -> None:
         state = slurm.final_state(info.external_jobid)

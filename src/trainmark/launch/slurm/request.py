@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from trainmark.machine import slurm
 from trainmark.spec.errors import UserError, suggestion
+from trainmark.spec.run import Unit
 from trainmark.study.config import Device
 
 Request = dict[str, int | str]
@@ -21,7 +22,9 @@ SITE_RESOURCES = (
 RESOURCES = (*SITE_RESOURCES, "nodes", "gres", "tasks", "tasks_per_gpu", "mpi")
 
 
-def request_for(device: Device, site: Mapping[str, int | str], *, gres: bool = True) -> Request:
+def request_for(
+    device: Device, site: Mapping[str, int | str], *, gres: bool = True, unit: Unit | None = None
+) -> Request:
     """With no `gres`, the only way to have a node's GPUs is to have the whole node."""
     wish, replicas = device.slurm, device.replicas or 1
     own = {
@@ -40,6 +43,9 @@ def request_for(device: Device, site: Mapping[str, int | str], *, gres: bool = T
     request |= {name: value for name, value in own.items() if value is not None}
     exclusive = wish.exclusive or (device.kind == "gpu" and not gres)
     flags = [str(request.pop("slurm_extra", "")), "--exclusive" if exclusive else ""]
+    if unit:
+        flags.append(f"--nodelist={shlex.quote(','.join(unit.nodes))}")
+        replicas = unit.among or replicas  # SLURM cannot be asked for one GPU in particular
     if device.kind == "gpu" and gres:
         cards = f"{wish.gpu_model}:{replicas}" if wish.gpu_model else str(replicas)
         if re.fullmatch(r"[\w.:]+", cards, re.ASCII):

@@ -1,0 +1,82 @@
+"""`each`: a profile becomes one device for every GPU, node or pair of nodes."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from trainmark.machine.nodes import Node
+from trainmark.plan.fitting import check_batch
+from trainmark.spec.errors import UserError
+from trainmark.spec.run import RunSpec, Unit
+from trainmark.study.config import Device
+from trainmark.study.study import Study
+
+# With three partners, a node with a bad link is told from the healthy ones that it slowed.
+PAIRING_ROUNDS = 3
+
+
+def with_units(
+    study: Study, nodes_for: Callable[[Device], list[Node]]
+) -> tuple[Study, dict[str, str]]:
+    """And by device, why it cannot be measured."""
+    devices, absent, pinned = {}, {}, dict[str, list[tuple[str, Unit | None]]]()
+    for name, device in study.devices.items():
+        if device.each and study.baseline.get("device") == name:
+            raise UserError(
+                f"baseline.device: '{name}' stands for many. `trainmark fleet` compares them."
+            )
+        units = list(_units(name, device, nodes_for(device))) if device.each else []
+        pinned[name] = [(_named(unit), unit) for unit, _, _ in units] or [(name, None)]
+        if not units:
+            devices[name] = device
+            wanted = "two nodes" if device.each == "pair" else "a node"
+            with_gpus = " with GPUs" * (device.kind == "gpu")
+            absent |= {name: f"Needs {wanted}{with_gpus}, and found none."} if device.each else {}
+        for unit, own, problem in units:
+            devices[_named(unit)] = own
+            absent |= {_named(unit): problem} if problem else {}
+
+    def on(spec: RunSpec, name: str, unit: Unit | None) -> RunSpec:
+        if unit is None:
+            return spec
+        shape = replace(devices[name].shape, unit=unit)
+        check_batch(spec := replace(spec, cell=replace(spec.cell, device=name), shape=shape))
+        return spec
+
+    specs = tuple(on(spec, *place) for spec in study.specs for place in pinned[spec.cell.device])
+    return replace(study, specs=specs, devices=devices), absent
+
+
+def _units(
+    name: str, device: Device, nodes: list[Node]
+) -> Iterator[tuple[Unit, Device, str | None]]:
+    """A profile's replicas are all of a node's GPUs, unless it gives their number."""
+    on_gpus = device.kind == "gpu"
+    nodes = [node for node in nodes if not on_gpus or node.gpus >= (device.replicas or 1)]
+    if device.each == "gpu":
+        for node in nodes:
+            units = (Unit(name, (node.name,), index, node.gpus) for index in range(node.gpus))
+            yield from ((unit, device, node.problem) for unit in units)
+        return
+    groups: list[tuple[Node, ...]] = [(node,) for node in nodes]
+    if device.each == "pair":
+        groups = list(pairs([node for node in nodes if not node.problem]))
+    for group in groups:
+        replicas = device.replicas or (min(node.gpus for node in group) if on_gpus else None)
+        own = device.model_copy(update={"replicas": replicas, "nodes": len(group)})
+        yield Unit(name, tuple(node.name for node in group)), own, group[0].problem
+
+
+def pairs(nodes: list[Node]) -> Iterator[tuple[Node, Node]]:
+    """The first rounds of a round-robin. In a round, no two pairs share a node."""
+    seats: list[Node | None] = [*nodes, *[None] * (len(nodes) % 2)]
+    for _ in range(min(PAIRING_ROUNDS, len(seats) - 1)):
+        for one, other in zip(seats[: len(seats) // 2], reversed(seats), strict=False):
+            if one and other:
+                yield (one, other) if one.name < other.name else (other, one)
+        seats.insert(1, seats.pop())
+
+
+def _named(unit: Unit) -> str:
+    parts = [unit.of, *unit.nodes, *([] if unit.gpu is None else [f"gpu{unit.gpu}"])]
+    return re.sub(r"[^A-Za-z0-9._-]", "_", ".".join(parts))
