@@ -34,23 +34,23 @@ datasets:
     synthetic: {shape: [50, 512], train_samples: 1280}
   sequences-1024:
     synthetic: {shape: [50, 1024], train_samples: 1280}
-  tokens: # random, so good for timing alone; for text, {path: corpus.txt, sequence_length: 128}
+  random-tokens: # random, so good for timing alone; for text, {path: corpus.txt, sequence_length: 128}
     synthetic: {shape: [128], dtype: int32, vocabulary: 4096, train_samples: 4096}
-  vectors:
+  fleet-vectors:
     synthetic: {shape: [1024], train_samples: 16384}
 
 # Built in: mlp, mnist-cnn, cnn10, wrn-28-10, gru, lstm-small, lstm-medium, lstm-large, transformer.
 networks:
   # mine: {source: models/mine.py:build, args: {width: 2}}
   # script: {command: "python train.py --batch {batch}"}
-  small-gpt:
+  gpt2-4-layers:
     transformers: gpt2 # the architecture, with random weights; or a hub's name, or a folder
     task: causal-lm
     args: {n_layer: 4, n_embd: 256, n_head: 4, n_positions: 128, vocab_size: 4096, attn_pdrop: 0.0}
-  resnet18: {timm: resnet18}
-  vit-tiny: {timm: vit_tiny_patch16_224, args: {patch_size: 4}}
-  arithmetic: {source: mlp, args: {units: 4096}} # at a large batch, its products take the time
-  memory: {source: mlp, args: {units: 32768}} # at a small one, reading its weights does
+  timm-resnet18: {timm: resnet18}
+  timm-vit-tiny: {timm: vit_tiny_patch16_224, args: {patch_size: 4}}
+  compute-bound: {source: mlp, args: {units: 4096}} # at a large batch, its products take the time
+  memory-bound: {source: mlp, args: {units: 32768}} # at a small one, reading its weights does
 
 studies:
   quick:
@@ -144,9 +144,9 @@ studies:
 
   language-model:
     description: A GPT-style language model by precision, compilation and strategy, in PyTorch.
-    dataset: tokens
+    dataset: random-tokens
     grid:
-      network: small-gpt
+      network: gpt2-4-layers
       device: [gpu, multigpu, cpu, cpu-x2]
       batch: 16
       precision: [float32, mixed_bfloat16]
@@ -164,8 +164,8 @@ studies:
   resnet-vs-vit:
     description: ResNet-18 against a vision transformer, both from timm, on CIFAR-10.
     dataset: cifar-10
-    grid: {network: [resnet18, vit-tiny], device: [gpu, multigpu, cpu], batch: 128}
-    baseline: {network: resnet18}
+    grid: {network: [timm-resnet18, timm-vit-tiny], device: [gpu, multigpu, cpu], batch: 128}
+    baseline: {network: timm-resnet18}
     optimizer: {name: adamw, weight_decay: 0.05, warmup_steps: 10, schedule: cosine}
     steps: 100
     interleave: true
@@ -173,17 +173,17 @@ studies:
 
   fleet:
     description: Every GPU, node and link. Afterwards, `trainmark fleet results/fleet` names the slow.
-    dataset: vectors
+    dataset: fleet-vectors
     grid:
-      network: [arithmetic, memory, all-reduce]
+      network: [compute-bound, memory-bound, all-reduce]
       device: [each-gpu, gpu-nodes, gpu-pairs, cpu-nodes, cpu-pairs]
       batch: [8, 512, 16384]
       framework: torch
     exclude:
-      - {network: [arithmetic, memory], device: [gpu-nodes, gpu-pairs, cpu-pairs]}
+      - {network: [compute-bound, memory-bound], device: [gpu-nodes, gpu-pairs, cpu-pairs]}
       - {network: all-reduce, device: [each-gpu, cpu-nodes]}
-      - {network: [memory, all-reduce], batch: [512, 16384]}
-      - {network: arithmetic, batch: 8}
+      - {network: [memory-bound, all-reduce], batch: [512, 16384]}
+      - {network: compute-bound, batch: 8}
       - {device: each-gpu, batch: 512}
       - {device: cpu-nodes, batch: 16384}
     optimizer: {name: adam, learning_rate: 0.0001}

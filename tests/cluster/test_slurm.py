@@ -49,6 +49,7 @@ def limit_on_queued_jobs(count):
         slurm("sacctmgr", "--immediate", "modify", "qos", "normal", "set", f"MaxSubmitJobs={value}")
         eventually(lambda: f"MaxSubmitJobsPU={shown}(" in slurm("scontrol", "show", "assoc_mgr"))
 
+    slurm("srun", "true")  # the controller lists a user's limits only once they have had a job
     set_limit(count, count)
     try:
         yield

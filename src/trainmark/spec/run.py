@@ -74,8 +74,8 @@ class NetworkSpec:
     pretrained: bool = False
     task: Task = "classification"
     command: tuple[str, ...] = ()  # the user's own script, with its placeholders
-    # Whether PyTorch can train it without Keras. It is not in the hash.
-    native: bool = field(default=False, compare=False)
+    # Whether PyTorch can train it without Keras. It is no part of what the network is.
+    native: bool = field(default=False, compare=False, repr=False)
 
     @property
     def is_the_users(self) -> bool:

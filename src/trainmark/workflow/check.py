@@ -59,7 +59,8 @@ def _study(config: Config, devices: list[str], frameworks: list[str]) -> dict[st
     if config.studies.get(STUDY) not in (None, StudyConfig.model_validate(shipped)):
         print(f"The config's own {STUDY} study is left aside. It runs with --config run={STUDY}.")
     names = [known_name(name, config.devices, "--device", "device") for name in devices]
-    profiles = {name: config.devices[name] for name in names or config.devices}
+    single = [name for name, device in config.devices.items() if not device.each]
+    profiles = {name: config.devices[name] for name in names or single}
     if not profiles:
         raise UserError("devices: the config has no profile to check. Add one.")
     # JAX reaches only the TPU of its own machine.
