@@ -18,9 +18,9 @@ from trainmark.spec.world import World
 from trainmark.worker import checkpoint
 from trainmark.worker.drafts import draft_so_far
 from trainmark.worker.loop import TrainingLoop, sample_order
+from trainmark.worker.observe.contradictions import contradiction
 from trainmark.worker.observe.evidence import (
     cautions,
-    contradiction,
     with_attention,
     with_profile,
     with_traffic,

@@ -79,11 +79,13 @@ def _optimizer(settings: Optimizer, parameters: list[Any]) -> Any:
     if settings.name == "none":
         return None
     kinds = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+    # The fused SGD does not take sharded tensors.
+    is_sharded_sgd = settings.name == "sgd" and hasattr(parameters[0], "placements")
     optimizer = kinds[settings.name](
         parameters,
         lr=0.0,
         weight_decay=settings.weight_decay,
-        fused=all(parameter.is_floating_point() for parameter in parameters),
+        fused=(all(each.is_floating_point() for each in parameters) and not is_sharded_sgd) or None,
         **{"momentum": settings.momentum} if settings.name == "sgd" else {},
     )
     for parameter in parameters:
