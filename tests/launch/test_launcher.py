@@ -173,6 +173,6 @@ def test_a_cut_off_draft_is_stored_unless_a_checkpoint_holds_the_run(
     draft = leave_cut_off_draft(ticket)
     if has_checkpoint:
         ticket.run.checkpoint(5).touch()
-    monkeypatch.setattr("trainmark.launch.launcher._attempt", lambda *_: "attempted")
+    monkeypatch.setattr("trainmark.launch.launcher.attempt", lambda *_: "attempted")
     assert launch(ticket, 1) == "attempted"
     assert [record.id for record in here.records()] == ([] if has_checkpoint else [draft.id])

@@ -104,7 +104,7 @@ def can_take_turns(ticket: Ticket) -> bool:
 
 def that_fit(tickets: list[Ticket]) -> list[Ticket]:
     """The first ones, whose idle processes take at most half of the free memory."""
-    room, fitting = _free_bytes() / 2, []
+    room, fitting = _free_bytes() / 2, list[Ticket]()
     for ticket in tickets:
         room -= _IDLE_PROCESS_BYTES * ticket.job.spec.processes_a_node
         if room >= 0 or not fitting:
@@ -133,7 +133,7 @@ def take_turns(tickets: list[Ticket], attempt: Callable[[Ticket], int]) -> list[
 
 def _loaded(waiting: list[Member], requests: list[int]) -> list[Member]:
     """One after the other, as compiling is timed too. Those that find no room wait for the rest."""
-    company, most_bytes = [], 0.0
+    company, most_bytes = list[Member](), 0.0
     for member in waiting:
         free = _free_bytes()
         if company and free < _HEADROOM * most_bytes:

@@ -19,7 +19,8 @@ def with_units(
     study: Study, nodes_for: Callable[[Device], list[Node]]
 ) -> tuple[Study, dict[str, str]]:
     """And by device, why it cannot be measured."""
-    devices, absent, pinned = {}, {}, dict[str, list[tuple[str, Unit | None]]]()
+    devices, absent = dict[str, Device](), dict[str, str]()
+    pinned: dict[str, list[tuple[str, Unit | None]]] = {}
     for name, device in study.devices.items():
         if device.each and study.baseline.get("device") == name:
             raise UserError(
