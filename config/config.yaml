@@ -188,4 +188,4 @@ studies:
       - {device: cpu-nodes, batch: 16384}
     optimizer: {name: adam, learning_rate: 0.0001}
     seconds: 2
-    repeats: 1 # and more for the units that look slow
+    repeats: 2 # and more for the units that look slow

@@ -27,7 +27,7 @@ def next_wave(study: Study, records: Mapping[str, Sequence[Record]]) -> list[Run
             alike.append(((work, runs[spec.key][0].machine.hardware), spec))
     for specs in grouped(alike).values():
         times = {spec.key: known(measure(r).step_ms for r in runs[spec.key]) for spec in specs}
-        again = set(suspects(times, THRESHOLD_PERCENT, len(alike)))
+        again = set(suspects(times, THRESHOLD_PERCENT))
         for spec in (spec for spec in specs if spec.key in again):
             repeat = 1 + max(record.spec.repeat for record in records[spec.key])
             if (

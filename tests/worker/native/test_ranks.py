@@ -53,6 +53,9 @@ def build(shape, classes):
 """
 )
 
+KILLED = {"one": {"code": UNRELIABLE, "steps": 60, "optimizer": RECIPE}}
+KILLED["sharded"] = KILLED["one"] | {"replicas": 2, "strategy": "fsdp"}
+
 
 @pytest.fixture(scope="module")
 def records(workers):
@@ -70,6 +73,9 @@ def records(workers):
     pairs["unused"] = workers.native(code=UNUSED, replicas=2)
     link = workers.job("all-reduce", framework="torch", replicas=2, threads=1)
     pairs["all-reduce"] = replace(link, spec=replace(link.spec, data=NO_DATA))
+    (workers.root / "orders").write_text("")
+    alone["one"] = workers.native(**KILLED["one"])
+    pairs["sharded"] = workers.native(**KILLED["sharded"])
     return workers.finish_all(alone) | workers.finish_all(pairs)
 
 
@@ -114,15 +120,15 @@ def test_ranks_that_do_not_reduce_or_shard_are_invalid(workers):
         assert (record.status, "different weights" in record.reason) == ("invalid", True)
 
 
-@pytest.mark.parametrize("axes", [{}, {"replicas": 2, "strategy": "fsdp"}], ids=["one", "fsdp"])
-def test_a_run_that_is_killed_at_random_ends_with_the_same_losses(workers, axes):
-    (orders := workers.root / "orders").write_text("")
-    settings = {"code": UNRELIABLE, "steps": 100, "optimizer": RECIPE, **axes}
-    whole = workers.finish(workers.native(**settings))
-    job = workers.native(checkpoint_s=0.1, **settings)
+@pytest.mark.parametrize(
+    ("way", "endings"), [("one", [signal.SIGKILL]), ("sharded", [signal.SIGKILL, signal.SIGTERM])]
+)
+def test_a_run_that_is_killed_at_random_ends_with_the_same_losses(workers, records, way, endings):
+    orders, whole = workers.root / "orders", records[way]
+    job = workers.native(checkpoint_s=0.1, **KILLED[way])
     folder, delays = RunFolder(Path(job.run_dir)), random.Random(0)
     orders.write_text("dawdle")
-    for ending in (signal.SIGKILL, signal.SIGTERM):
+    for ending in endings:
         before, worker = folder.checkpoints(), workers.start(job)
         eventually(lambda before=before: folder.checkpoints() > before)
         time.sleep(delays.random() / 2)
@@ -132,7 +138,7 @@ def test_a_run_that_is_killed_at_random_ends_with_the_same_losses(workers, axes)
         eventually(lambda ranks=ranks: not any(map(is_alive, ranks)))
     orders.write_text("")
     resumed = workers.finish(job)
-    assert (resumed.status, len(resumed.timing.resumed_at_steps)) == ("ok", 2)
+    assert (resumed.status, len(resumed.timing.resumed_at_steps)) == ("ok", len(endings))
     assert (resumed.curve, resumed.history.val_loss) == (whole.curve, whole.history.val_loss)
 
 

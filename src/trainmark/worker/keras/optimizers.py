@@ -61,8 +61,8 @@ def make_optimizer(
         optimizer = keras.optimizers.SGD(rate, momentum=float(settings.momentum), **clipping)
     elif settings.name == "adam":
         optimizer = keras.optimizers.Adam(rate, **clipping)
-    elif settings.name == "adamw":
-        optimizer = keras.optimizers.AdamW(rate, settings.weight_decay, **clipping)
+    elif settings.name == "adamw":  # with PyTorch's epsilon
+        optimizer = keras.optimizers.AdamW(rate, settings.weight_decay, epsilon=1e-8, **clipping)
     else:
         optimizer = KeepGradients(rate)
     return keras.optimizers.LossScaleOptimizer(optimizer) if scale_loss else optimizer
