@@ -7,7 +7,9 @@ from pathlib import Path
 from benchmarks import (
     audit_rates,
     false_alarms,
+    fleet,
     growth,
+    history,
     memory,
     overhead,
     scale,
@@ -25,6 +27,8 @@ BENCHMARKS = {
     "false-alarms": false_alarms.run,
     "audit-rates": audit_rates.run,
     "slowdown": slowdown.run,
+    "fleet": fleet.run,
+    "history": history.run,
 }
 
 parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)

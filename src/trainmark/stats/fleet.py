@@ -114,11 +114,13 @@ def suspects(times: Times, threshold_percent: float, tests: int | None = None) -
 def slow_nodes(
     nodes: Mapping[str, Sequence[Judged]], threshold_percent: float, tests: int, least_runs: int = 1
 ) -> dict[str, Estimate]:
-    """The nodes on which most units are slow, with the ratio of the median unit.
+    """Of nodes with several units, those on which most are slow, with the median unit's ratio.
 
     Units that agree say more than one does, so a node can stand out among nodes although none of
     its units does. They also share their disturbances, so the nodes' own scatter is the measure.
     """
+    if not nodes:
+        return {}
     limit = math.log1p(threshold_percent / 100)
     middles = {name: _median_unit(units) for name, units in nodes.items()}
     excess = {name: math.log(unit.ratio.value) for name, unit in middles.items()}
@@ -128,7 +130,8 @@ def slow_nodes(
     centre = median_low(excess.values())
 
     def is_slow(name: str, units: Sequence[Judged]) -> bool:
-        if 2 * sum(unit.verdict == "slow" for unit in units) > len(units):
+        named = sum(unit.verdict == "slow" for unit in units)
+        if named >= max(2, len(units) / 2) and excess[name] > limit:
             return True
         return (
             len(nodes) >= MANY_UNITS
@@ -137,11 +140,7 @@ def slow_nodes(
             and median_low(unit.ratio.n for unit in units) >= least_runs
         )
 
-    return {
-        name: middles[name].ratio
-        for name, units in nodes.items()
-        if len(units) > 1 and is_slow(name, units)
-    }
+    return {name: middles[name].ratio for name, units in nodes.items() if is_slow(name, units)}
 
 
 def _median_unit(units: Sequence[Judged]) -> Judged:

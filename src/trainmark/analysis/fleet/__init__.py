@@ -1,0 +1,1 @@
+"""Which nodes, GPUs and links of a cluster are slow."""

@@ -1,0 +1,100 @@
+"""A study folder as a fleet: cells that are equal but for their unit form a group."""
+
+from collections import Counter
+from dataclasses import replace
+from statistics import geometric_mean, median
+
+from trainmark.analysis.fleet.measured import SENSORS, Fleet, Group, Measured, Missing, Part
+from trainmark.analysis.grouping import grouped
+from trainmark.analysis.labels import status_words
+from trainmark.analysis.load import CellRuns, load_results
+from trainmark.analysis.run import Run, known, positive
+from trainmark.spec.errors import UserError
+from trainmark.spec.paths import StudyFolder
+
+# One slow run may be an accident, and the study measures its suspects again.
+_LEAST_RUNS = 2
+
+
+def study_fleet(folder: StudyFolder) -> Fleet:
+    results = load_results(folder)
+    placed = [(*place, row) for row in results.cells if (place := _place(row))]
+    if not placed:
+        raise UserError(
+            f"{folder.root} has no cell that is pinned to a GPU or a node. Run the built-in fleet "
+            "study, or give a device `each: gpu` or `each: node`."
+        )
+    timed = grouped(
+        ((work, run.record.machine.hardware, part), run)
+        for work, part, row in placed
+        for run in row.runs
+        if run.record.status == "ok" and run.step_ms
+    )
+    models = {hardware for _, hardware, _ in timed}
+    groups = grouped(
+        (f"{work} on {hardware}" if len(models) > 1 else work, _measured(part, runs))
+        for (work, hardware, part), runs in timed.items()
+    )
+    done = {(work, part) for work, _, part in timed}
+    missing = {
+        (work, part): Missing(part, _why_not(row), work)
+        for work, part, row in placed
+        if (work, part) not in done
+    }
+    notes = [*results.problems]
+    if others := len(results.cells) - len(placed):
+        notes.append(f"Cells that are not pinned to a unit are left out: {others}.")
+    if results.manifest.rehearsal:
+        notes.append("This is a rehearsal on the CPU, and says nothing about any accelerator.")
+    return Fleet(
+        results.manifest.name,
+        [Group(name, units) for name, units in groups.items()],
+        "step_ms",
+        least_runs=_LEAST_RUNS,
+        missing=list(missing.values()),
+        notes=notes,
+    )
+
+
+def _place(row: CellRuns) -> tuple[str, Part] | None:
+    """The work that the cell does, and the part that does it."""
+    if (unit := row.shape.unit) is None:
+        return None
+    nodes = tuple(unit.nodes)
+    if len(nodes) > 1:
+        part = Part("+".join(sorted(nodes)), "link", tuple(sorted(nodes)))
+    elif unit.gpu is None:
+        part = Part(nodes[0], "node", nodes)
+    else:
+        part = Part(f"{nodes[0]}:gpu{unit.gpu}", "gpu", nodes)
+    return replace(row.cell, device=unit.of).name, part
+
+
+def _why_not(row: CellRuns) -> str:
+    if row.reason:
+        return row.reason
+    return f"Its status is {status_words(row.status)}, with no timing."
+
+
+def _measured(part: Part, runs: list[Run]) -> Measured:
+    records = [run.record for run in runs]
+    times = known(run.step_ms for run in runs)
+    readings = {
+        sensor: known(positive(getattr(record.disturbance, sensor)) for record in records)
+        for sensor in SENSORS
+    }
+    throttled = Counter(why for record in records for why in record.disturbance.throttling or [])
+    last = max(records, key=lambda record: record.started_at or "")
+    ranks, reduced = last.spec.shape.total_replicas, positive(last.cost.reduced_bytes)
+    bus = None
+    if reduced and ranks and ranks > 1:  # as nccl-tests defines it
+        bus = reduced / (geometric_mean(times) / 1000) * 2 * (ranks - 1) / ranks / 1e9
+    return Measured(
+        part,
+        times,
+        {sensor: median(values) for sensor, values in readings.items() if values},
+        tuple(why for why, count in throttled.items() if 2 * count >= len(records)),
+        last.machine.software.get("nvidia-driver"),
+        last.machine.gpu_uuid,
+        bus,
+    )

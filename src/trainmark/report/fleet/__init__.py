@@ -1,0 +1,1 @@
+"""What `trainmark fleet` prints and writes."""

@@ -1,0 +1,1 @@
+"""What `trainmark history` prints and draws."""

@@ -1,0 +1,47 @@
+"""What `fleet` and `history` write, into a folder that may lie among a user's own files."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from trainmark.spec.errors import UserError
+from trainmark.spec.files import atomic_file
+from trainmark.stats.intervals import Estimate
+
+_MARK = "written_by"
+
+
+def as_json(command: str, content: Mapping[str, object]) -> str:
+    return json.dumps({_MARK: f"trainmark {command}", **content}, indent=2, allow_nan=False) + "\n"
+
+
+def ratio_fields(ratio: Estimate | None) -> dict[str, float | None]:
+    values = (ratio.value, ratio.low, ratio.high) if ratio else (None, None, None)
+    return dict(zip(("ratio", "ratio_low", "ratio_high"), values, strict=True))
+
+
+def write_folder(
+    folder: Path, command: str, files: Mapping[str, bytes], source: Path | None = None
+) -> None:
+    """Only the same command's files are replaced, and `<command>.json` shows that they are."""
+    try:
+        ours = _is_ours(folder / f"{command}.json", command)
+        for path in (folder / name for name in files):
+            if path.exists() and (not ours or (source and path.samefile(source))):
+                raise UserError(f"{path} would be overwritten. Choose another folder with --into.")
+        # The mark comes first, so that an interrupted command can be run again.
+        for name in sorted(files, key=lambda name: name != f"{command}.json"):
+            with atomic_file(folder / name) as stream:
+                stream.write(files[name])
+    except OSError as error:
+        raise UserError(
+            f"{folder} cannot be written ({error.strerror}). Choose another folder with --into."
+        ) from error
+
+
+def _is_ours(path: Path, command: str) -> bool:
+    opening = as_json(command, {}).rstrip("\n}").encode()
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return stream.read(len(opening)) == opening
