@@ -8,11 +8,12 @@ for each of a thousand healthy units would take far more runs, and no check woul
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from statistics import median, median_low
 from typing import Literal
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import bdtrc, stdtrit
 
 from trainmark.stats.intervals import CONFIDENCE, Estimate
 from trainmark.stats.scatter import Floats, Scatter, clipped_mean, pooled_scatter, robust_scatter
@@ -22,6 +23,8 @@ Times = Mapping[str, Sequence[float]]
 
 # Of the 5% that is promised, the rest pays for looking again after suspects are measured again.
 FALSE_ALARMS = 0.03
+# To stop at the first round that names a unit would give chance a try in every round.
+_SURER_TO_STOP = 10
 # Fewer units than this do not show how healthy ones differ.
 MANY_UNITS = 8
 _ENOUGH_FREEDOM = 10
@@ -68,7 +71,8 @@ def judge(
     good = np.array([runs[(len(runs) - 1) // 4] for runs in logs]) - centre
 
     errors = _errors(excess, counts, noise, limit)
-    chance = errors.of_healthy * _quantile(errors.freedom, FALSE_ALARMS / (tests or len(logs)))
+    tail = FALSE_ALARMS / (tests or len(logs))
+    chance = errors.of_healthy * _quantile(errors.freedom, tail)
     own = np.zeros(len(logs))
     own[erratic] = [_own_error(logs[index]) for index in np.flatnonzero(erratic)]
     half = np.maximum(errors.of_ratio, own) * _quantile(errors.freedom, (1 - CONFIDENCE) / 2)
@@ -76,6 +80,7 @@ def judge(
     # A disturbance slows some runs, and a fault slows the good ones too.
     stands_out = (np.where(erratic, good, excess) > chance) & (good > limit / 2)
     slow = stands_out & (excess > limit) & (counts >= least_runs)
+    slow &= _chance_of_bad_luck(logs, good + centre, (good <= max(limit / 2, good.min())).tolist()) < tail
     twice = math.log1p(2 * threshold_percent / 100)
     cleared = (excess + half < twice) & (excess - half <= limit) & ~(stands_out & (excess > limit))
     if len(logs) == 2:
@@ -93,22 +98,28 @@ def judge(
 
 
 def suspects(times: Times, threshold_percent: float, tests: int | None = None) -> list[str]:
-    """The units to measure again: all that look slow or unclear, until they can be named.
+    """The units to measure again: all that look slow or unclear, until they are surely slow.
 
     A unit needs two runs to be named. In a small group the centre is as unsure as any unit, so
-    one suspect makes it all of them. Noise can keep a unit here for ever: limit the rounds.
+    one suspect makes it all of them. In a large one a few others join, until it is known how runs
+    scatter. Noise can keep a unit here for ever: limit the rounds.
     """
     measured = {name: runs for name, runs in times.items() if runs}
     if len(measured) < 2:
         return []
-    judged = judge(measured, threshold_percent, tests, least_runs=2).units
+    strict = _SURER_TO_STOP * (tests or len(measured))
+    judged = judge(measured, threshold_percent, strict, least_runs=2).units
     limit = 1 + threshold_percent / 100
     found = [
         name
         for name, unit in judged.items()
         if unit.verdict == "unclear" or (unit.verdict == "ok" and unit.ratio.value > limit)
     ]
-    return list(measured) if found and len(measured) < MANY_UNITS else found
+    if found and len(measured) < MANY_UNITS:
+        return list(measured)
+    lacking = _ENOUGH_FREEDOM - sum(len(runs) - 1 for runs in measured.values()) if found else 0
+    others = [name for name in measured if name not in found]
+    return found + others[: max(lacking, 0)]
 
 
 def slow_nodes(
@@ -155,10 +166,23 @@ def _errors(excess: Floats, counts: Floats, noise: Scatter, limit: float) -> _Er
         error = among_units.deviation * np.sqrt(np.maximum(usual / counts, 1) + centre_share)
         return _Errors(error, error, among_units.freedom)
     real = among_units.deviation**2 - noise.deviation**2 / usual
+    if usual < 2:  # the repeats are of suspects, whose first runs were unlucky ones
+        real = max(real, among_units.deviation**2 / 2)
     # Without a cap, a fleet in which many units are slow would pass for a varied one.
     real = min(max(real, 0), (limit / 2) ** 2) if len(excess) >= MANY_UNITS else 0
     variance = noise.deviation**2 * (1 / counts + centre_share / usual)
     return _Errors(np.sqrt(variance), np.sqrt(variance + real), noise.freedom)
+
+
+def _chance_of_bad_luck(logs: list[list[float]], good: Floats, sound: Sequence[bool]) -> Floats:
+    """That so many of a unit's runs are this slow, if it is disturbed as often as sound units are.
+
+    Real runs have a long tail of slow ones, which a standard deviation does not describe.
+    """
+    counts = np.array([len(runs) for runs in logs])
+    others = np.sort([run for runs in compress(logs, sound) for run in runs])
+    share = 1 - np.searchsorted(others, good) / len(others)
+    return np.asarray(bdtrc(counts - (counts - 1) // 4 - 1, counts, share))
 
 
 def _own_error(runs: Sequence[float]) -> float:

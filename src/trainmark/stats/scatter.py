@@ -14,7 +14,7 @@ Floats = NDArray[np.float64]
 LEAST_DEVIATION = 1e-4
 _MAD_TO_DEVIATION = 1.4826
 _FAR_DEVIATIONS = 3.5
-_ERRATIC_CHANCE = 0.001
+_ERRATIC_CHANCE = 0.02  # that any well-behaved sample is taken for an erratic one
 _CLIP_DEVIATIONS = 2.5
 
 
@@ -49,7 +49,8 @@ def pooled_scatter(samples: Sequence[Sequence[float]]) -> tuple[Scatter, NDArray
     typical = np.median((squares / chdtri(kinds, 0.5)[kind])[repeated])
     # The median of a few variances is itself unsure, so it takes more to stand out from it.
     allowance = 1 + 20 / freedom.sum()
-    most = max(typical, LEAST_DEVIATION**2) * allowance * chdtri(kinds, _ERRATIC_CHANCE)[kind]
+    chance = _ERRATIC_CHANCE / max(repeated.sum(), 20)
+    most = max(typical, LEAST_DEVIATION**2) * allowance * chdtri(kinds, chance)[kind]
     erratic = squares > most
     pooled = int(freedom[~erratic].sum())
     deviation = float(np.sqrt(squares[~erratic].sum() / pooled))
