@@ -113,10 +113,10 @@ def _series(folders: list[Folder]) -> tuple[dict[str, list[Point]], list[str]]:
             seen |= {(run.record.id, run.step_ms) for run in fresh}
             if row.imported:
                 left_out.append(("Imported histories have no step time", folder.name))
-            elif row.runs and not fresh:
+                continue
+            if len(fresh) < len(row.runs):
                 left_out.append(("Copies of earlier records say nothing new", folder.name))
-            else:
-                points.append(Point(place, folder, replace(row, runs=fresh)))
+            points.append(Point(place, folder, replace(row, runs=fresh)))
     rows = Counter((point.place, point.row.cell) for point in points)
     mixed = {cell for (_, cell), count in rows.items() if count > 1}
 
@@ -147,6 +147,9 @@ def _traced(
         )
     last, since = all_points[-1], f"It was last ok in {points[-1].folder.name}."
     if last.place == folders - 1 and not last.times:
+        if last.row.status == "ok":
+            stale: Verdict = "regression" if traced.verdict == "regression" else "inconclusive"
+            return replace(traced, verdict=stale, reason="The last folder has no new timing of it.")
         status = f"Its status in the last folder: {status_words(last.row.status)}."
         reason = "" if last.row.status == PENDING else last.row.reason
         return replace(traced, verdict="lost", reason=f"{since} {status} {reason}".strip())

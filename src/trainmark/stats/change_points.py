@@ -58,7 +58,7 @@ class _Fit:
     def margin(self, contrast: Floats, tail: float) -> float:
         if not self.noise.freedom:
             return math.inf
-        error = math.sqrt(max(contrast @ self.covariance @ contrast, 0))
+        error = math.sqrt(max(float(contrast @ self.covariance @ contrast), 0))
         return -float(stdtrit(self.noise.freedom, tail)) * error
 
     def clearness(self, term: int, chance: float) -> float:
@@ -66,7 +66,7 @@ class _Fit:
         return float(abs(self.terms[term])) / self.margin(self.only(term), chance / 2)
 
     def only(self, term: int) -> Floats:
-        return np.eye(len(self.terms))[term]
+        return np.asarray(np.eye(len(self.terms))[term])
 
     def ratio(self, contrast: Floats, n: int) -> Estimate:
         value, half = float(contrast @ self.terms), self.margin(contrast, (1 - CONFIDENCE) / 2)

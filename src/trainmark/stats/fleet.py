@@ -68,7 +68,8 @@ def judge(
     levels = np.array([clipped_mean(runs, noise.deviation) for runs in logs])
     centre = median_low(levels.tolist())
     excess = levels - centre
-    good = np.array([runs[(len(runs) - 1) // 4] for runs in logs]) - centre
+    good_logs = np.array([runs[(len(runs) - 1) // 4] for runs in logs])
+    good = good_logs - centre
 
     errors = _errors(excess, counts, noise, limit)
     tail = FALSE_ALARMS / (tests or len(logs))
@@ -80,7 +81,8 @@ def judge(
     # A disturbance slows some runs, and a fault slows the good ones too.
     stands_out = (np.where(erratic, good, excess) > chance) & (good > limit / 2)
     slow = stands_out & (excess > limit) & (counts >= least_runs)
-    slow &= _chance_of_bad_luck(logs, good + centre, (good <= max(limit / 2, good.min())).tolist()) < tail
+    sound = ((good <= limit / 2) | (excess <= 0)).tolist()
+    slow &= _chance_of_bad_luck(logs, good_logs, sound) < tail / 2  # halved, as it is an estimate
     twice = math.log1p(2 * threshold_percent / 100)
     cleared = (excess + half < twice) & (excess - half <= limit) & ~(stands_out & (excess > limit))
     if len(logs) == 2:
@@ -165,12 +167,15 @@ def _errors(excess: Floats, counts: Floats, noise: Scatter, limit: float) -> _Er
         # With few repeats, noise cannot be told from real differences, so both count as noise.
         error = among_units.deviation * np.sqrt(np.maximum(usual / counts, 1) + centre_share)
         return _Errors(error, error, among_units.freedom)
-    real = among_units.deviation**2 - noise.deviation**2 / usual
-    if usual < 2:  # the repeats are of suspects, whose first runs were unlucky ones
-        real = max(real, among_units.deviation**2 / 2)
+    total, of_run = among_units.deviation**2, noise.deviation**2
+    real = max(total - of_run / usual, 0)
+    if len(excess) < MANY_UNITS:
+        real = 0
+    elif usual < 2:  # the repeats are of suspects, whose unlucky first runs overstate the noise
+        real, of_run = max(real, total / 2), min(of_run, total)
     # Without a cap, a fleet in which many units are slow would pass for a varied one.
-    real = min(max(real, 0), (limit / 2) ** 2) if len(excess) >= MANY_UNITS else 0
-    variance = noise.deviation**2 * (1 / counts + centre_share / usual)
+    real = min(real, (limit / 2) ** 2)
+    variance = of_run * (1 / counts + centre_share / usual)
     return _Errors(np.sqrt(variance), np.sqrt(variance + real), noise.freedom)
 
 

@@ -12,7 +12,7 @@ from trainmark.report.fleet.words import KIND_WORDS, conclusion, group_lines, le
 from trainmark.report.verdict_folder import write_folder
 from trainmark.stats.rounding import with_interval
 
-_MOST_LINES = 40
+_MOST_LINES, _MOST_UNCLEAR = 40, 5
 
 
 def run_fleet(
@@ -43,8 +43,14 @@ def _text(checked: Checked, into: Path) -> str:
         lines += [f"- Likely cause: {cause}." for cause in each.causes]
     if len(named) > _MOST_LINES:
         lines.append(f"The page lists {len(named) - _MOST_LINES} more.")
-    if unclear := [row.part.name for row in checked.having("unclear")]:
-        lines.append(f"Too noisy to tell: {some_of(unclear, 8)}.")
+    unclear = checked.having("unclear")
+    for row in unclear[:_MOST_UNCLEAR]:
+        hints = "; ".join(phrase for _, phrase in row.causes)
+        ratio = f" at {with_interval(row.ratio)}" if row.ratio else ""
+        shown = f"Its sensors show: {hints}." if hints else ""
+        lines.append(f"Too noisy to tell: {row.part.name}{ratio}. {row.reason} {shown}")
+    if unclear[_MOST_UNCLEAR:]:
+        lines.append(f"The page lists {len(unclear) - _MOST_UNCLEAR} more that are too noisy.")
     lines += [f"{some_of(names, 8)}. {reason}" for reason, names in left_out(checked).items()]
     lines += [""] if lines[-1] else []
     lines += [conclusion(checked), f"Page: {into / 'fleet.html'}"]

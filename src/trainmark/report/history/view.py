@@ -1,7 +1,6 @@
 """A history as text for people, and as JSON for scripts."""
 
 from collections import Counter
-from dataclasses import asdict
 
 from trainmark.analysis.comparison import PASS, REGRESSION, TOO_NOISY
 from trainmark.analysis.findings import some_of
@@ -32,7 +31,7 @@ def _cell(cell: Traced) -> dict[str, object]:
     drift = course.drift if course else None
     return {
         "cell": cell.name,
-        **asdict(cell.points[-1].row.cell),
+        **cell.points[-1].row.cell.levels,
         "verdict": cell.verdict,
         "reason": cell.reason,
         **ratio_fields(course.now if course else None),
