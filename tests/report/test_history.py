@@ -64,7 +64,7 @@ def test_a_step_is_dated_with_the_version_that_changed():
     assert step["ratio_low"] < 1.05 < step["ratio_high"] < 1.07
     assert step["changes"] == ["software, keras: 3.16.0 -> 3.17.0"]
     assert steady["steps"] == []
-    assert Image.open("history/history.png").width == 1400
+    assert Image.open("trainmark-history/history.png").width == 1400
     assert "at night-18.\n    software, keras: 3.16.0 -> 3.17.0\n" in command(*paths).stdout
 
 
@@ -138,8 +138,8 @@ def test_two_models_in_one_folder_are_followed_apart():
 def test_bad_input_names_its_cause():
     paths = folders(night(day) for day in range(2))
     make_study(Path("rehearsed"), night(3), rehearsal=True)
-    Path("history").mkdir()
-    Path("history/history.png").write_text("mine")
+    Path("trainmark-history").mkdir()
+    Path("trainmark-history/history.png").write_text("mine")
     for arguments, message in [
         (paths[:1], "two study folders or more"),
         ([*paths, "nowhere"], "nowhere has no study.json"),
@@ -149,4 +149,4 @@ def test_bad_input_names_its_cause():
     ]:
         done = command(*arguments)
         assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
-    assert Path("history/history.png").read_text() == "mine"
+    assert Path("trainmark-history/history.png").read_text() == "mine"

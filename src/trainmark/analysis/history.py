@@ -8,7 +8,6 @@ from typing import Literal
 from trainmark.analysis.compare_changes import changes
 from trainmark.analysis.comparison import PASS, REGRESSION, TOO_NOISY
 from trainmark.analysis.findings import some_of
-from trainmark.analysis.fleet.check import check_threshold
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import PENDING, CellRuns, Results
@@ -74,7 +73,6 @@ def as_folder(name: str, results: Results) -> Folder:
 
 
 def trace(given: Sequence[Folder], threshold_percent: float) -> History:
-    check_threshold(threshold_percent)
     if len(given) < 2:
         raise UserError("a history needs two study folders or more, such as nightly/*/quick.")
     if len({folder.rehearsal for folder in given}) > 1:

@@ -12,7 +12,18 @@ from trainmark.spec.errors import UserError
 from trainmark.spec.paths import StudyFolder
 
 commands = typer.Typer()
-Threshold = Annotated[float, typer.Option(help="The slowdown that counts, in percent.")]
+
+
+def _percentage(value: float) -> float:
+    with plain_errors():
+        if not 0 < value < float("inf"):
+            raise UserError(f"--threshold {value:g}: give a percentage above 0, such as 5.")
+    return value
+
+
+Threshold = Annotated[
+    float, typer.Option(help="The slowdown that counts, in percent.", callback=_percentage)
+]
 
 
 class DecimalMark(StrEnum):
@@ -74,7 +85,9 @@ def history(
     folders: Annotated[list[Path], typer.Argument(metavar="RESULTS/STUDY...")],
     threshold: Threshold = 3.0,
     as_json: AsJson = False,
-    into: Annotated[Path, typer.Option(help="Where to write the figure.")] = Path("history"),
+    into: Annotated[Path, typer.Option(help="Where to write the figure.")] = Path(
+        "trainmark-history"
+    ),
 ) -> None:
     """Find when each cell's speed changed. Exit 0: no regression; 1: a regression; 3: too noisy."""
     with plain_errors(), host_lock(exclusive=False):

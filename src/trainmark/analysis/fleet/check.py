@@ -85,13 +85,7 @@ class Checked:
         return TOO_NOISY if self.having("unclear") or not self.judgements else PASS
 
 
-def check_threshold(percent: float) -> None:
-    if not 0 < percent < 1e6:
-        raise UserError(f"--threshold {percent:g}: give a percentage above 0, such as 5.")
-
-
 def check_fleet(fleet: Fleet, threshold_percent: float) -> Checked:
-    check_threshold(threshold_percent)
     parts = {each.part for group in fleet.groups for each in group.units}
     if len(parts | {each.part for each in fleet.missing}) < 2:
         only = f"only one unit, {parts.pop().name}" if parts else "no measured unit"

@@ -55,9 +55,8 @@ def _cell(cell: Traced) -> dict[str, object]:
 def history_text(history: History) -> str:
     lines = []
     for cell in history.cells:
-        level = f", now {rounded(cell.course.fitted[-1])} ms a step" if cell.course else ""
-        ended = cell.verdict in ("lost", "dropped")
-        lines.append(one_line(f"{cell.name}: {cell.verdict}{level * (not ended)}. {cell.reason}"))
+        level = f", last at {rounded(cell.course.fitted[-1])} ms a step" if cell.course else ""
+        lines.append(one_line(f"{cell.name}: {cell.verdict}{level}. {cell.reason}"))
         for event, changes in _events(cell):
             lines.append(f"  {one_line(event)}")
             lines += [f"    {one_line(change)}" for change in changes]
