@@ -77,6 +77,18 @@ def test_each_kind_of_work_is_compared_on_its_own(verdict, tmp_path):
     assert (tmp_path / "fleet/exclude.txt").read_text() == "n1,n4\n"
 
 
+def test_a_slow_gpu_explains_its_nodes_slow_all_reduce(verdict):
+    whole = [run for n in NODES for run in runs(n, ms=20 if n in ("n2", "n4") else 10, of="nodes")]
+    found = verdict([*gpus({("n4", 1): 2}), *whole])
+    assert (names(found, "slow_nodes"), names(found, "slow_units")) == (["n2"], ["n4:gpu1"])
+    assert found["notes"] == ["n4 is also slow in mlp-nodes-b32, which its slow GPU may explain."]
+
+
+def test_a_nodes_only_gpu_is_named_with_it(verdict):
+    found = verdict([*runs("a", 0), *runs("b", 0, 20)])
+    assert (names(found, "slow_nodes"), names(found, "slow_units")) == (["b"], ["b:gpu0"])
+
+
 def test_models_are_compared_apart_and_a_lone_one_is_listed(verdict):
     older = gpus(dict.fromkeys("ab", 3), ["a", "b"], machine=Machine("Old GPU"))
     found = verdict([*gpus(machine=Machine("New GPU")), *older, *runs("c", 0, 50)])

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator
 
 from trainmark.analysis.comparison import PASS, REGRESSION, TOO_NOISY
-from trainmark.analysis.fleet.check import Checked, Named, Row
+from trainmark.analysis.fleet.check import Checked
 from trainmark.analysis.fleet.measured import SENSORS, Measured, Part, natural
+from trainmark.analysis.fleet.naming import Named
+from trainmark.analysis.fleet.rows import Row
 from trainmark.report.tables.columns import Value
 from trainmark.report.tables.csv_files import csv_line
 from trainmark.report.verdict_folder import as_json, ratio_fields

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trainmark.analysis.findings import some_of
-from trainmark.analysis.fleet.check import Checked, Row
+from trainmark.analysis.fleet.check import Checked
 from trainmark.analysis.fleet.measured import natural
+from trainmark.analysis.fleet.rows import Row
 from trainmark.analysis.grouping import grouped
 from trainmark.report.fleet.files import all_notes, hosts
 from trainmark.report.fleet.words import KIND_WORDS, conclusion, group_lines, left_out
