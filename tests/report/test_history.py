@@ -111,6 +111,12 @@ def test_a_cell_that_stops_working_is_lost():
     assert "No GPU." in history.cells[1].reason
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_cell_of_one_folder_is_drawn_and_decides_nothing():
+    done = command(*folders([night(0), [*night(1), *night(1, batch=64)]]), "--threshold", "10")
+    assert (done.exit_code, "mlp-cpu-b64: new." in done.stdout) == (0, True)
+
+
 def test_a_cell_that_left_the_study_is_lost_only_once():
     paths = folders([*night(day), *night(day, batch=64) * (day < 7)] for day in range(9))
     assert [traced(paths[:end]).cells[1].verdict for end in (8, 9)] == ["lost", "dropped"]

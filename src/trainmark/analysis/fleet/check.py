@@ -78,7 +78,7 @@ def check_fleet(fleet: Fleet, threshold_percent: float) -> Checked:
         found = judged_rows(group, judgement, fleet.least_runs)
         ratios = slow_nodes(on_nodes, threshold_percent, tests, fleet.least_runs)
         by_gpus += named_by_gpus(found, ratios)
-        notes += _two_speeds(group, judgement, threshold_percent)
+        notes += [] if fleet.models_known else _two_speeds(group, judgement, threshold_percent)
         judgements[group.name] = judgement
         rows += found
     nodes, units, remarks = blame(rows, by_gpus)
@@ -103,6 +103,6 @@ def _two_speeds(group: Group, judgement: Judgement, threshold_percent: float) ->
     side = f"{slow} of {len(units)} units are far slower" if slow > fast else ""
     side = side or f"{fast} of {len(units)} units are far faster"
     return [
-        f"In {group.name}, {side} than the median. Check that all are of one GPU model. In a "
-        "table, name the column that tells models apart with --model."
+        f"In {group.name}, {side} than the median. If they are another GPU model, name the "
+        "column that tells models apart with --model."
     ]

@@ -50,6 +50,7 @@ def study_fleet(folder: StudyFolder) -> Fleet:
         results.manifest.name,
         [Group(name, units) for name, units in groups.items()],
         "step_ms",
+        models_known=True,
         least_runs=_LEAST_RUNS,
         missing=list(missing.values()),
         notes=notes,

@@ -58,7 +58,7 @@ def _draw(panel: Axes, cell: Traced, last: int) -> None:
     size = 3.5 if last < 100 else 1.8
     if course is None:
         times = cell.points[0].times
-        panel.plot(places * len(times), times, "", ls="", **canvas.marker_style(_DATA))
+        panel.plot(places * len(times), times, ls="", **canvas.marker_style(_DATA))
         return
     for hollow in (False, True):
         chosen = [n for n in range(len(places)) if (n in course.one_offs) == hollow]

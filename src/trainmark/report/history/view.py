@@ -55,7 +55,7 @@ def _cell(cell: Traced) -> dict[str, object]:
 def history_text(history: History) -> str:
     lines = []
     for cell in history.cells:
-        level = f", last at {rounded(cell.course.fitted[-1])} ms a step" if cell.course else ""
+        level = f", last at {rounded(cell.course.levels[-1])} ms a step" if cell.course else ""
         lines.append(one_line(f"{cell.name}: {cell.verdict}{level}. {cell.reason}"))
         for event, changes in _events(cell):
             lines.append(f"  {one_line(event)}")
