@@ -81,8 +81,9 @@ def judge(
     # A disturbance slows some runs, and a fault slows the good ones too.
     stands_out = (np.where(erratic, good, excess) > chance) & (good > limit / 2)
     slow = stands_out & (excess > limit) & (counts >= least_runs)
-    sound = ((good <= limit / 2) | (excess <= 0)).tolist()
-    slow &= _chance_of_bad_luck(logs, good_logs, sound) < tail / 2  # halved, as it is an estimate
+    if erratic.any():  # so runs have a long tail, which a standard deviation does not describe
+        sound = ((good <= limit / 2) | (excess <= 0)).tolist()
+        slow &= _chance_of_bad_luck(logs, good_logs, sound) < tail / 2  # it is only an estimate
     twice = math.log1p(2 * threshold_percent / 100)
     cleared = (excess + half < twice) & (excess - half <= limit) & ~(stands_out & (excess > limit))
     if len(logs) == 2:
@@ -180,10 +181,7 @@ def _errors(excess: Floats, counts: Floats, noise: Scatter, limit: float) -> _Er
 
 
 def _chance_of_bad_luck(logs: list[list[float]], good: Floats, sound: Sequence[bool]) -> Floats:
-    """That so many of a unit's runs are this slow, if it is disturbed as often as sound units are.
-
-    Real runs have a long tail of slow ones, which a standard deviation does not describe.
-    """
+    """That so many of a unit's runs are this slow, were it disturbed as sound units are."""
     counts = np.array([len(runs) for runs in logs])
     others = np.sort([run for runs in compress(logs, sound) for run in runs])
     share = 1 - np.searchsorted(others, good) / len(others)
