@@ -27,18 +27,17 @@ class Checked:
 
     @cached_property
     def worst(self) -> list[Row]:
-        """Each unit's worst row."""
-        by_part = grouped((row.part, row) for row in self.rows)
-        worst = (min(rows, key=worst_first) for rows in by_part.values())
-        return sorted(worst, key=lambda row: natural(row.part.name))
+        """Each unit's worst row, worst first."""
+        by_part = grouped((row.part, row) for row in sorted(self.rows, key=worst_first))
+        return [rows[0] for rows in by_part.values()]
 
     def having(self, standing: Standing) -> list[Row]:
-        """Worst first. The units of a slow node need no second mention."""
+        """The units of a slow node need no second mention."""
         named = {node.part.name for node in self.slow_nodes}
         rows = (row for row in self.worst if row.standing == standing)
         if standing == "unclear":
             rows = (row for row in rows if named.isdisjoint(row.part.nodes))
-        return sorted(rows, key=worst_first)
+        return list(rows)
 
     @property
     def hosts_to_exclude(self) -> list[str]:

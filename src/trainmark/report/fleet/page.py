@@ -41,7 +41,8 @@ def fleet_html(checked: Checked) -> str:
 
 def _map(checked: Checked) -> dict[str, dict[str, list[Square]]]:
     """Each node's squares, by the kind of unit. A link shows at both of its ends."""
-    rows = sorted(checked.worst, key=lambda row: list(KIND_WORDS).index(row.part.kind))
+    kinds = list(KIND_WORDS)
+    rows = sorted(checked.worst, key=lambda r: (kinds.index(r.part.kind), natural(r.part.name)))
     by_node = grouped((node, row) for row in rows for node in row.part.nodes)
     return {
         node: grouped((row.part.kind, _square(row, checked)) for row in by_node[node])

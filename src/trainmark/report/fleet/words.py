@@ -2,6 +2,7 @@
 
 from trainmark.analysis.comparison import PASS, REGRESSION
 from trainmark.analysis.fleet.check import Checked
+from trainmark.analysis.fleet.measured import natural
 from trainmark.analysis.grouping import grouped
 from trainmark.spec.errors import counted
 from trainmark.stats.rounding import rounded
@@ -18,7 +19,7 @@ def conclusion(checked: Checked) -> str:
         said = f"Slow: {found}."
         said += f" Too noisy to tell: {counted(unclear, 'more unit')}." if unclear else ""
     elif checked.exit_status == PASS:
-        said = f"None of the {len(checked.having('ok'))} units that were compared is slow."
+        said = f"None of the {len(checked.having('ok')):,} units that were compared is slow."
     elif unclear:
         said = (
             f"Too noisy to tell for {unclear} of {len(checked.worst)} units. Measure them again, "
@@ -35,6 +36,7 @@ def conclusion(checked: Checked) -> str:
 def left_out(checked: Checked) -> dict[str, list[str]]:
     """The names of the units that have no verdict, under the reason."""
     rows = [*checked.having("not measured"), *checked.having("not compared")]
+    rows.sort(key=lambda row: natural(row.part.name))
     return grouped((f"{row.standing.capitalize()}: {row.reason}", row.part.name) for row in rows)
 
 
