@@ -1,0 +1,107 @@
+"""The verdict on a fleet, with the error rate held over all of its groups."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from trainmark.analysis.comparison import PASS, REGRESSION, TOO_NOISY
+from trainmark.analysis.findings import some_of
+from trainmark.analysis.fleet.measured import Fleet, Group, natural
+from trainmark.analysis.fleet.naming import Named, blame, named_by_gpus
+from trainmark.analysis.fleet.rows import Row, Standing, judged_rows, lone_row, worst_first
+from trainmark.analysis.grouping import grouped
+from trainmark.spec.errors import UserError
+from trainmark.stats.fleet import Judgement, judge, slow_nodes
+
+_MANY_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Checked:
+    fleet: Fleet
+    threshold_percent: float
+    judgements: dict[str, Judgement]  # by group
+    rows: list[Row]
+    slow_nodes: list[Named]
+    slow_units: list[Named]  # those that no slow node explains
+    notes: list[str]
+
+    @cached_property
+    def worst(self) -> list[Row]:
+        """Each unit's worst row, worst first."""
+        by_part = grouped((row.part, row) for row in sorted(self.rows, key=worst_first))
+        return [rows[0] for rows in by_part.values()]
+
+    def having(self, standing: Standing) -> list[Row]:
+        """The units of a slow node need no second mention."""
+        named = {node.part.name for node in self.slow_nodes}
+        rows = (row for row in self.worst if row.standing == standing)
+        if standing == "unclear":
+            rows = (row for row in rows if named.isdisjoint(row.part.nodes))
+        return list(rows)
+
+    @property
+    def hosts_to_exclude(self) -> list[str]:
+        """A slow link is left out, since either end could be at fault."""
+        parts = (named.part for named in [*self.slow_nodes, *self.slow_units])
+        return sorted({part.nodes[0] for part in parts if part.kind != "link"}, key=natural)
+
+    @property
+    def exit_status(self) -> int:
+        if self.slow_nodes or self.slow_units:
+            return REGRESSION
+        return TOO_NOISY if self.having("unclear") or not self.judgements else PASS
+
+
+def check_fleet(fleet: Fleet, threshold_percent: float) -> Checked:
+    parts = {each.part for group in fleet.groups for each in group.units}
+    if len(parts | {each.part for each in fleet.missing}) < 2:
+        only = f"only one unit, {parts.pop().name}" if parts else "no measured unit"
+        raise UserError(
+            f"{fleet.name} has {only}. A unit is judged against others of its model, so at least "
+            "two are needed. To follow one machine over time, use trainmark history."
+        )
+    compared = [group for group in fleet.groups if len(group.units) > 1]
+    tests = sum(len(group.units) + len(_shared_nodes(group)) for group in compared)
+    rows = [Row(each.part, each.work, "not measured", each.reason) for each in fleet.missing]
+    rows += [lone_row(group) for group in fleet.groups if len(group.units) == 1]
+    judgements: dict[str, Judgement] = {}
+    by_gpus: list[Named] = []
+    notes = [*fleet.notes]
+    for group in compared:
+        times = {unit.part.name: unit.times for unit in group.units}
+        judgement = judge(times, threshold_percent, tests, fleet.least_runs)
+        on_nodes = {
+            node: [judgement.units[name] for name in names]
+            for node, names in _shared_nodes(group).items()
+        }
+        found = judged_rows(group, judgement, fleet.least_runs)
+        ratios = slow_nodes(on_nodes, threshold_percent, tests, fleet.least_runs)
+        by_gpus += named_by_gpus(found, ratios)
+        notes += [] if fleet.models_known else _two_speeds(group, judgement, threshold_percent)
+        judgements[group.name] = judgement
+        rows += found
+    nodes, units, remarks = blame(rows, by_gpus)
+    if once := [unit.part.name for unit in units if unit.ratio.n == 1]:
+        remarks.append(f"These have only one run, so confirm them first: {some_of(once, 8)}.")
+    return Checked(fleet, threshold_percent, judgements, rows, nodes, units, notes + remarks)
+
+
+def _shared_nodes(group: Group) -> dict[str, list[str]]:
+    """The GPUs of the nodes that have several in this group."""
+    gpus = (unit.part for unit in group.units if unit.part.kind == "gpu")
+    by_node = grouped((part.nodes[0], part.name) for part in gpus)
+    return {node: names for node, names in by_node.items() if len(names) > 1}
+
+
+def _two_speeds(group: Group, judgement: Judgement, threshold_percent: float) -> list[str]:
+    units, far = judgement.units.values(), 1 + 2 * threshold_percent / 100
+    slow = sum(unit.verdict == "slow" for unit in units)
+    fast = sum(bool(unit.ratio.high and unit.ratio.high < 1 / far) for unit in units)
+    if max(slow, fast) < max(2, _MANY_SHARE * len(units)):
+        return []
+    side = f"{slow} of {len(units)} units are far slower" if slow > fast else ""
+    side = side or f"{fast} of {len(units)} units are far faster"
+    return [
+        f"In {group.name}, {side} than the median. If they are another GPU model, name the "
+        "column that tells models apart with --model."
+    ]
