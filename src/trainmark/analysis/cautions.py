@@ -9,9 +9,13 @@ from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import Run, known, window_step_s
 from trainmark.analysis.software import differences, software_of
+from trainmark.analysis.speedup import Speedup
+from trainmark.analysis.spending import Pace, duration_words
+from trainmark.records.manifest import Manifest
 from trainmark.records.record import UNFINISHED, Record
 from trainmark.spec.metrics import direction_of
 from trainmark.spec.run import left_out_of
+from trainmark.stats import sequential
 from trainmark.stats.intervals import MOST_REPEATS, Estimate, repeats_needed
 from trainmark.stats.rounding import rounded
 
@@ -33,11 +37,12 @@ class Caution:
         return f"{self.finding} {self.advice}".strip()
 
 
-def cautions_for(row: CellRuns, repeats: int) -> list[Caution]:
+def cautions_for(row: CellRuns, repeats: int, budget_minutes: float | None = None) -> list[Caution]:
     found = [*_about_the_records(row), *_about_the_machine(row), *_about_the_steps(row)]
     done = len({run.record.spec.repeat for run in row.runs})
     if row.status == "ok" and not row.imported and done < repeats:
         advice = "Run the same command again to finish the study."
+        advice += " If its budget is spent, raise budget_minutes." if budget_minutes else ""
         found.append(Caution(f"Only {done} of {repeats} repeats have run.", advice))
     return found
 
@@ -68,6 +73,34 @@ def wide_interval(estimates: dict[str, Estimate | None]) -> Iterator[Caution]:
             f"Its {widest} is uncertain by {width}; {count} repeats would reach 5%.",
             "Raise repeats, or measure on a quieter machine.",
         )
+
+
+def unsettled(
+    row: CellRuns, gain: Speedup | None, manifest: Manifest, pace: Pace
+) -> Iterator[Caution]:
+    """A search leaves its losers unsettled on purpose."""
+    resolution = manifest.resolution
+    if not (manifest.auto_repeats and resolution and row.status == "ok") or manifest.search:
+        return
+    advice = "Raise budget_minutes or resolution, or set `interleave: true`, and run it again."
+    if gain and gain.ratio.margin and sequential.verdict(gain.ratio, resolution) == "not settled":
+        ratio, sides, what = gain.ratio, [row, gain.over], "speed-up"
+        needed = sequential.rounds_to_settle(ratio, resolution)
+    elif not manifest.baseline and (times := known(run.step_ms for run in row.counted)):
+        own = sequential.estimate(times)
+        if not own.margin or own.margin <= resolution:
+            return
+        ratio, sides, what = own.times(1 / own.value), [row], "step time"
+        needed = sequential.rounds_to_settle(ratio, resolution)
+    else:
+        return
+    more = max(1, (needed or sequential.LAST_LOOK) - ratio.n)
+    time = duration_words(more * pace.seconds(side.counted[0].record.spec for side in sides))
+    yield Caution(
+        f"Its {what} is not settled after {ratio.n} rounds; that would take "
+        f"{'about' if needed else 'over'} {more} more, or {time}.",
+        advice,
+    )
 
 
 def reason_and_log(record: Record) -> str:

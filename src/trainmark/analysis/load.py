@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
@@ -33,6 +34,8 @@ class CellRuns:
     hardware: str | None = None
     runs: tuple[Run, ...] = ()
     variant: str = ""  # what sets it apart, where one profile's name stands for several things
+    largest: bool = False  # its batch is the one found for `batch: max`
+    is_sequential: bool = False  # its rounds went on until they showed enough
 
     @cached_property
     def counted(self) -> list[Run]:
@@ -82,7 +85,8 @@ def load_results(folder: StudyFolder) -> Results:
     if manifest is None and not stored:
         raise UserError(" ".join(problems[:3]) or _not_a_study(folder))
 
-    by_key = {key: kept for key, records in shelf.records.items() if (kept := current(records))}
+    timed = {key: records for key, records in shelf.records.items() if not records[0].spec.probe}
+    by_key = {key: kept for key, records in timed.items() if (kept := current(records))}
     entries = {entry.key: entry for entry in manifest.cells} if manifest else {}
     unlisted = [
         Entry(records[0].spec.cell, key, records[0].spec.shape)
@@ -94,15 +98,23 @@ def load_results(folder: StudyFolder) -> Results:
     # Every table carries the name, so a rehearsal's must say what it is.
     if manifest.rehearsal and "rehearsal" not in manifest.name:
         manifest = replace(manifest, name=f"{manifest.name}-rehearsal")
-    cells = [
-        row
-        for entry in entries.values()
-        for row in _rows(entry, by_key.get(entry.key, []), manifest.goal)
-    ]
+    cells = rows_of(replace(manifest, cells=list(entries.values())), by_key)
     # The outputs must not depend on where the folder lies.
     problems = [problem.removeprefix(f"{folder.root}{os.sep}") for problem in problems]
-    notes = _left_out(len(stored), by_key, entries)
-    return Results(manifest, _with_variants(cells), stored, problems, notes)
+    probes = sum(record.spec.probe for record in stored)
+    notes = _left_out(len(stored) - probes, probes, by_key, entries)
+    return Results(manifest, cells, stored, problems, notes)
+
+
+def rows_of(manifest: Manifest, by_key: Mapping[str, Sequence[Record]]) -> list[CellRuns]:
+    """The rows of the cells that it lists, from their current records."""
+    return _with_variants(
+        [
+            replace(row, largest=entry.largest, is_sequential=manifest.is_sequential)
+            for entry in manifest.cells
+            for row in _rows(entry, list(by_key.get(entry.key, ())), manifest.goal)
+        ]
+    )
 
 
 def _not_a_study(folder: StudyFolder) -> str:
@@ -163,12 +175,15 @@ def _with_variants(cells: list[CellRuns]) -> list[CellRuns]:
     ]
 
 
-def _left_out(stored: int, by_key: dict[str, list[Record]], entries: dict[str, Entry]) -> list[str]:
+def _left_out(
+    stored: int, probes: int, by_key: dict[str, list[Record]], entries: dict[str, Entry]
+) -> list[str]:
     replaced = stored - sum(map(len, by_key.values()))
     unlisted = sum(len(records) for key, records in by_key.items() if key not in entries)
     counts = {
         "that later ones replaced": replaced,
         "of cells or settings that study.json does not list": unlisted,
+        "of probes for the largest batch": probes,
     }
     return [
         f"Records {which} are kept under runs/ and left out of the tables: {count}."

@@ -9,10 +9,12 @@ from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import Run, known
 from trainmark.analysis.software import differences
-from trainmark.spec.cell import Cell, always_compiles, axes_of, baseline_of
-from trainmark.stats.intervals import Estimate, paired_ratio, unpaired_ratio
+from trainmark.spec.cell import LARGEST, Cell, always_compiles, axes_of, baseline_of
+from trainmark.stats import sequential
+from trainmark.stats.intervals import CONFIDENCE, Estimate, geometric_mean, unpaired_ratio
 
 Rate = Callable[[Run], float | None]
+NO_COMMON_ROUND = "no round in common"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ def epoch_rate(run: Run) -> float | None:
     return run.epoch_s and 1 / run.epoch_s
 
 
+def mean_over_rounds(row: CellRuns, values: list[float]) -> Estimate:
+    """With the interval that suits the way in which the number of its rounds was chosen."""
+    return sequential.estimate(values) if row.is_sequential else geometric_mean(values)
+
+
 def speedup(row: CellRuns, over: CellRuns, rate: Rate | None = None) -> Speedup | None:
     """By samples a second, or by epoch time where a side has no timed windows."""
     if row.status != "ok" or over.status != "ok":
@@ -45,12 +52,16 @@ def speedup(row: CellRuns, over: CellRuns, rate: Rate | None = None) -> Speedup 
     if not tops or not bottoms:
         return None
     if pairs := _rounds(tops, bottoms):
-        ratio = paired_ratio([(rate(top) or 0, rate(bottom) or 0) for top, bottom in pairs])
-        if unused := len(tops) + len(bottoms) - 2 * len(pairs):
+        ratio = mean_over_rounds(row, [(rate(a) or 0) / (rate(b) or 1) for a, b in pairs])
+        # A baseline runs for as long as any cell needs it, so its spare rounds are no mishap.
+        unused = len(tops) + len(bottoms) - 2 * len(pairs)
+        if unused and not row.is_sequential:
             notes.append(f"leaves out runs with no partner in their round: {unused}")
     else:
-        ratio = unpaired_ratio(known(map(rate, tops)), known(map(rate, bottoms)))
-        notes.append("no round in common")
+        runs = min(len(tops), len(bottoms))
+        confidence = sequential.confidence_at(runs) if row.is_sequential else CONFIDENCE
+        ratio = unpaired_ratio(known(map(rate, tops)), known(map(rate, bottoms)), confidence)
+        notes.append(NO_COMMON_ROUND)
     if row is not over:
         notes += _unlike_conditions(pairs or [(tops[0], bottoms[0])])
     return Speedup(ratio, over, tuple(notes))
@@ -59,15 +70,29 @@ def speedup(row: CellRuns, over: CellRuns, rate: Rate | None = None) -> Speedup 
 def baseline_speedups(
     cells: list[CellRuns], baseline: Mapping[str, Any]
 ) -> dict[CellRuns, Speedup | None]:
-    by_cell = grouped((row.cell, row) for row in cells)
+    found = {}
+    for row, candidates in baseline_rows(cells, baseline).items():
+        over = _nearest(row, candidates)
+        found[row] = speedup(row, over) if over else None
+    return found
+
+
+def baseline_rows(
+    cells: list[CellRuns], baseline: Mapping[str, Any]
+) -> dict[CellRuns, list[CellRuns]]:
+    """The rows of each row's baseline cell. One `batch: max` is compared with another."""
+
+    def as_written(row: CellRuns) -> Cell:
+        return replace(row.cell, batch=LARGEST) if row.largest else row.cell
+
+    by_cell = grouped((cell, row) for row in cells for cell in {row.cell, as_written(row)})
     axes = axes_of(by_cell)
     baseline = {axis: value for axis, value in baseline.items() if axis in axes}
     found = {}
     for row in cells:
         forced = always_compiles(row.cell.framework, row.shape.meant_kind)
-        cell = baseline_of(row.cell, baseline, by_cell, jit_forced=forced)
-        over = _nearest(row, by_cell[cell] if cell else [])
-        found[row] = speedup(row, over) if over else None
+        cell = baseline_of(as_written(row), baseline, by_cell, jit_forced=forced)
+        found[row] = by_cell[cell] if cell else []
     return found
 
 

@@ -11,6 +11,7 @@ from trainmark.analysis.cautions import (
     accuracy_target_of_an_error,
     cautions_for,
     disagreement,
+    unsettled,
     wide_interval,
 )
 from trainmark.analysis.grouping import grouped
@@ -18,11 +19,18 @@ from trainmark.analysis.labels import Labels
 from trainmark.analysis.load import CellRuns, Results
 from trainmark.analysis.peaks import utilization
 from trainmark.analysis.run import known, positive
-from trainmark.analysis.speedup import Speedup, baseline_speedups, scaling_efficiencies
+from trainmark.analysis.speedup import (
+    Speedup,
+    baseline_speedups,
+    mean_over_rounds,
+    scaling_efficiencies,
+)
+from trainmark.analysis.spending import Pace
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import Record
 from trainmark.spec.metrics import ACCURACY
-from trainmark.stats.intervals import Estimate, geometric_mean, mean_and_range
+from trainmark.stats import sequential
+from trainmark.stats.intervals import Estimate, mean_and_range
 
 # The backward pass takes two products for each one of the forward pass.
 TRAINING_PASSES = 3
@@ -63,6 +71,7 @@ class Row:
     tokens_per_s: Estimate | None = None
     mfu: float | None = None
     input_wait_share: Estimate | None = None
+    resolution: float | None = None
 
     @property
     def verdict(self) -> str | None:
@@ -73,6 +82,9 @@ class Row:
             return "baseline"
         if ratio.low is None:
             return "no interval"
+        found = sequential.verdict(ratio, self.resolution) if self.resolution else None
+        if found == "same" or (found and self.of.is_sequential):
+            return found
         if not ratio.excludes(1):
             return "no clear difference"
         return "faster" if ratio.value > 1 else "slower"
@@ -80,6 +92,9 @@ class Row:
     @property
     def speedup_notes(self) -> list[str]:
         marks = ["a side disagrees in the audit"] if self.unequal else []
+        if self.resolution and self.verdict == "same":
+            marks.append(f"the same within {100 * self.resolution:g}%")
+        marks += ["not settled"] * (self.verdict == "not settled")
         return [*marks, *self.speedup.notes] if self.speedup else []
 
     def cost_of(self, seconds: Estimate | None) -> float | None:
@@ -116,7 +131,10 @@ def summarise(results: Results) -> Summary:
     speedups = baseline_speedups(cells, manifest.baseline)
     scaling = scaling_efficiencies(cells)
     ceilings = _ceilings(results.stored)
-    rows = [_row(of, manifest, audits, speedups[of], scaling.get(of), ceilings) for of in cells]
+    pace = Pace(run.record for of in cells if manifest.auto_repeats for run in of.runs)
+    rows = [
+        _row(of, manifest, audits, speedups[of], scaling.get(of), ceilings, pace) for of in cells
+    ]
     return Summary(results, Labels(manifest.labels, cells), rows)
 
 
@@ -127,17 +145,21 @@ def _row(
     speedup: Speedup | None,
     scaling: Speedup | None,
     ceilings: dict[object, float],
+    pace: Pace,
 ) -> Row:
+    def typical(values: Iterable[float | None]) -> Estimate | None:
+        return mean_over_rounds(of, measured) if (measured := known(values)) else None
+
     runs = of.counted
     costs = [run.record.cost for run in runs]
-    step_ms = _typical(run.step_ms for run in runs)
-    samples_per_s = _typical(run.samples_per_s for run in runs)
+    step_ms = typical(run.step_ms for run in runs)
+    samples_per_s = typical(run.samples_per_s for run in runs)
     forward = next((cost.forward_flops for cost in costs if positive(cost.forward_flops)), None)
     flops = TRAINING_PASSES * forward * samples_per_s.value if forward and samples_per_s else None
     ceiling = ceilings.get(_ceiling_key(runs[0].record)) if runs else None
     tries = [run.reached_target for run in runs if run.reached_target is not None]
-    energy = _typical(positive(cost.energy_j) for cost in costs)
-    energy_each = _typical(
+    energy = typical(positive(cost.energy_j) for cost in costs)
+    energy_each = typical(
         run.samples and (joules := positive(run.record.cost.energy_j)) and joules / run.samples
         for run in runs
     )
@@ -149,17 +171,17 @@ def _row(
         of=of,
         step_ms=step_ms,
         samples_per_s=samples_per_s,
-        epoch_s=_typical(run.epoch_s for run in runs),
-        compile_s=_typical(positive(run.record.timing.compile_s) for run in runs),
-        train_s=_typical(run.train_s for run in runs),
-        time_to_target_s=_typical(run.time_to_target_s for run in runs),
+        epoch_s=typical(run.epoch_s for run in runs),
+        compile_s=typical(positive(run.record.timing.compile_s) for run in runs),
+        train_s=typical(run.train_s for run in runs),
+        time_to_target_s=typical(run.time_to_target_s for run in runs),
         reached=(sum(tries), len(tries)) if tries else None,
         train_loss=_mean(run.train_loss for run in runs),
         loss=_mean(run.loss for run in runs),
         accuracy=_mean(run.accuracy for run in runs),
         metric=_mean(run.metric for run in runs),
-        step_ms_median=_typical(run.step_ms_median for run in runs),
-        tokens_per_s=_typical(run.tokens_per_s for run in runs),
+        step_ms_median=typical(run.step_ms_median for run in runs),
+        tokens_per_s=typical(run.tokens_per_s for run in runs),
         mfu=utilization(flops, of, manifest),
         input_wait_share=_mean(
             run.record.evidence.input_wait_share for run in runs if run.record.evidence
@@ -180,15 +202,13 @@ def _row(
         price_per_s=price and price / 3600,
         cautions=[
             *disagreement(audits[of]),
-            *cautions_for(of, manifest.repeats),
+            *cautions_for(of, 1 if manifest.search else manifest.repeats, manifest.budget_minutes),
             *accuracy_target_of_an_error(of, manifest.target_accuracy),
-            *wide_interval(intervals if of.status == "ok" else {}),
+            *wide_interval(intervals if of.status == "ok" and not of.is_sequential else {}),
+            *unsettled(of, compared, manifest, pace),
         ],
+        resolution=manifest.resolution,
     )
-
-
-def _typical(values: Iterable[float | None]) -> Estimate | None:
-    return geometric_mean(measured) if (measured := known(values)) else None
 
 
 def _mean(values: Iterable[float | None]) -> Estimate | None:

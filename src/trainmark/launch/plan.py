@@ -6,6 +6,7 @@ from trainmark.launch.containers.choice import Choice, choose_runtime
 from trainmark.machine import slurm
 from trainmark.machine.gpus import LOCKED, idlest, too_old
 from trainmark.machine.hardware import Hardware, lack, probe
+from trainmark.machine.memory import host_memory_bytes
 from trainmark.machine.software import (
     cpu_only_build,
     host_build,
@@ -14,8 +15,10 @@ from trainmark.machine.software import (
 )
 from trainmark.plan.planner import CellPlan, Situation, StudyPlan, plan_wave
 from trainmark.plan.policies import Policy, policy_for
+from trainmark.plan.refusals import check_plan
 from trainmark.plan.resolve import resolve_studies
 from trainmark.records.read import read_runs, read_shelf, readable_draft
+from trainmark.records.record import Record
 from trainmark.spec.cell import Framework
 from trainmark.spec.paths import RunFolder, StudyFolder
 from trainmark.spec.run import RunSpec
@@ -39,8 +42,11 @@ class Course:
             name: slurm.memory_request_mb(device.slurm.mem_mb, submitted=self.hardware is None)
             for name, device in study.devices.items()
         }
-        records = read_shelf(study.folder, (spec.key for spec in study.specs)).records
-        return Situation(records, self.lack, requests, self.set_aside, _begun(study.folder))
+        # The keys of probes, and of the batches that they find, follow from the records.
+        keys = None if study.seeks_batch else (spec.key for spec in study.specs)
+        records, begun = read_shelf(study.folder, keys).records, _begun(study.folder)
+        drafts = [draft for draft in begun.values() if draft]
+        return Situation(records, self.lack, requests, self.set_aside, begun.keys(), drafts=drafts)
 
     def lack(self, spec: RunSpec) -> str | None:
         device, here = self.study.devices[spec.cell.device], self.hardware
@@ -60,7 +66,7 @@ class Plan:
 
 
 def make_plan(config: Config, *, cluster: bool = False) -> Plan:
-    studies = resolve_studies(config)
+    studies = [_as_rehearsed(s) if config.rehearse else s for s in resolve_studies(config)]
     hardware = None if cluster else probe()
     courses = [Course(study, policy_for(study.settings), hardware) for study in studies]
     situations = [course.situation() for course in courses]
@@ -77,11 +83,23 @@ def make_plan(config: Config, *, cluster: bool = False) -> Plan:
 
     plans = first_waves()
     if not (to_run := [cell for plan in plans for cell in plan.cells if cell.action == "run"]):
-        return Plan(plans, hardware, None, courses)
+        return Plan(_checked(plans, hardware), hardware, None, courses)
     # The runtime suits what is to run, and then decides what software is missing.
     choice = choose_runtime(config, needs_of(to_run), cluster=cluster or slurm.outside_allocation())
     courses = [replace(course, runtime=choice.runtime) for course in courses]
-    return Plan(first_waves(), hardware, choice, courses)
+    return Plan(_checked(first_waves(), hardware), hardware, choice, courses)
+
+
+def _as_rehearsed(study: Study) -> Study:
+    """Shrunken runs tell nothing of which cell is best, or of how long the study takes."""
+    once = study.settings.model_copy(update={"search": None, "budget_minutes": None})
+    return replace(study, settings=once)
+
+
+def _checked(plans: list[StudyPlan], hardware: Hardware | None) -> list[StudyPlan]:
+    for plan in plans:
+        check_plan(plan, host_memory_bytes() / 2**20 if hardware else None)
+    return plans
 
 
 def needs_of(cells: list[CellPlan]) -> list[tuple[Device, Framework]]:
@@ -89,15 +107,15 @@ def needs_of(cells: list[CellPlan]) -> list[tuple[Device, Framework]]:
     return [(device, framework) for (_, framework), device in pairs.items()]
 
 
-def _begun(folder: StudyFolder) -> set[str]:
+def _begun(folder: StudyFolder) -> dict[str, Record | None]:
     """The runs that left a checkpoint or a draft, unless only their tidying up was cut off."""
-    names = set()
+    drafts = {}
     for run in map(RunFolder, folder.work.glob("*-*/")):
         draft = readable_draft(run)
         is_filed = draft and any(draft.id == each.id for each in read_runs(folder, draft.spec.key))
         if (draft or run.checkpoints()) and not is_filed:
-            names.add(run.root.name)
-    return names
+            drafts[run.root.name] = draft
+    return drafts
 
 
 def _software_lack(

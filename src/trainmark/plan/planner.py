@@ -1,44 +1,23 @@
 """One wave of a study: what its policy asks for, why, and in what order. It touches no file."""
 
+import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, replace
 
+from trainmark.analysis.grouping import grouped
+from trainmark.analysis.spending import Pace, spent_s
+from trainmark.plan.largest_batch import sized
 from trainmark.plan.policies import Policy
+from trainmark.plan.standing import CellPlan, Situation, Standing, why_again
 from trainmark.records.manifest import Manifest
 from trainmark.records.read import current
-from trainmark.records.record import UNFINISHED, Record
-from trainmark.spec.cell import Cell
-from trainmark.spec.errors import counted
+from trainmark.records.record import UNFINISHED
+from trainmark.spec.cell import LARGEST
 from trainmark.spec.run import RunSpec
-from trainmark.spec.support import unsupported_reason
-from trainmark.study.config import Device
 from trainmark.study.study import Study
 
-
-@dataclass(frozen=True)
-class Situation:
-    """What the planner is told of the study's folder, the host and the invocation."""
-
-    records: Mapping[str, list[Record]]  # by key, superseded or not
-    lack: Callable[[RunSpec], str | None] = lambda spec: None  # of hardware or software
-    memory_request_mb: Mapping[str, int | None] = field(default_factory=dict)  # by device
-    set_aside: Collection[str] = ()  # the ids of records that are to be measured again
-    begun: Collection[str] = ()  # the names of runs that were cut off
-    issued: Collection[str] = ()  # and of those in this invocation's earlier waves
-
-
-@dataclass(frozen=True)
-class CellPlan:
-    spec: RunSpec  # as its repeat 0
-    device: Device
-    records: list[Record]
-    action: Literal["run", "done", "skip"]
-    reason: str
-    repeats: tuple[int, ...] = ()  # those to run
-    lack: str | None = None  # the hardware or framework that is missing here
+__all__ = ["CellPlan", "Situation", "why_again"]  # released here
 
 
 @dataclass(frozen=True)
@@ -59,11 +38,11 @@ class PendingRun:
 @dataclass(frozen=True)
 class StudyPlan:
     study: Study
-    cells: list[CellPlan]
+    cells: list[CellPlan]  # a probe stands for the cell whose batch it seeks
 
     def manifest(self) -> Manifest:
-        lacks = {cell.spec.cell: cell.lack for cell in self.cells}
-        return self.study.manifest(lambda spec: lacks[spec.cell])
+        lacks = {cell.spec.key: cell.lack for cell in self.cells}
+        return self.study.manifest(lambda spec: lacks.get(spec.key))
 
     def pending(self) -> list[PendingRun]:
         """A repeat is a round: each cell once, in a seeded shuffled order."""
@@ -81,8 +60,9 @@ class StudyPlan:
         for repeat, cells in sorted(rounds.items()):
             random.Random(f"{self.study.settings.seed} {repeat}").shuffle(cells)
             for cell in cells:
-                runs.append(PendingRun(cell, repeat, _ceiling_key(cell) not in has_ceiling))
-                has_ceiling.add(_ceiling_key(cell))
+                measures = not cell.spec.probe and _ceiling_key(cell) not in has_ceiling
+                runs.append(PendingRun(cell, repeat, measures))
+                has_ceiling |= {_ceiling_key(cell)} if measures else set()
         return runs
 
 
@@ -91,68 +71,74 @@ def _ceiling_key(cell: CellPlan) -> tuple[str, str, str]:
 
 
 def plan_wave(study: Study, policy: Policy, situation: Situation) -> StudyPlan:
-    standings = [_Standing(study, spec, situation) for spec in study.specs]
-    able = tuple(each.spec for each in standings if each.refusal is None and not each.lack)
-    settled = {each.spec.key: each.settled for each in standings}
-    asked: dict[Cell, list[int]] = defaultdict(list)
-    for run in policy.next_wave(replace(study, specs=able), settled) if able else ():
-        asked[run.cell].append(run.repeat)
-    return StudyPlan(study, [each.plan(asked[each.spec.cell]) for each in standings])
+    """Probes come first and alone, so that every round holds all of its cells."""
+    study, standings, seen = _with_batches(study, situation)
+    able = [each for each in standings if each.refusal is None and not each.lack]
+    if budget := study.settings.budget_minutes:
+        study = replace(study, seconds_left=60 * budget - _spent_s(seen, situation))
+    if not (wave := [each.spec for each in able if each.spec.probe]) and able:
+        settled = {each.spec.key: each.settled for each in standings}
+        wave = policy.next_wave(replace(study, specs=tuple(each.spec for each in able)), settled)
+        # Or old rounds that the policy does not come to again would stay in the tables.
+        stale = ((each.spec.key, n) for each in able for n in each.set_aside)
+        wave += study.runs(stale) if study.is_sequential else []
+    asked = _repeats_by_key(wave)
+    granted = _repeats_by_key(_within_budget(wave, study, seen)) if budget else asked
+    waits = any(run.probe for run in wave)
+    plans = [
+        each.plan(granted[each.spec.key], bool(asked[each.spec.key]), waits) for each in standings
+    ]
+    return StudyPlan(study, plans)
 
 
-def why_again(header: Record, memory_request_mb: int | None) -> str | None:
-    """Why this record does not settle its run, or None if it does."""
-    if header.status in UNFINISHED:
-        return f"The last attempt ended as {header.status}: {header.reason}"
-    if header.status == "oom" and header.launch.memory_request_mb != memory_request_mb:
-        return "It ran out of memory, and the memory request has changed since."
-    if header.status == "oom" and header.disturbance.other_gpu_processes:
-        return "It ran out of memory while another process held the device."
-    return None
+def _with_batches(
+    study: Study, situation: Situation
+) -> tuple[Study, list[Standing], list[Standing]]:
+    """The study with the batches found so far, its cells' standings, and those of all tried."""
+    seen: dict[str, Standing] = {}
+
+    def standing(spec: RunSpec) -> Standing:
+        if spec.key not in seen:
+            seen[spec.key] = Standing(study, spec, situation)
+        return seen[spec.key]
+
+    specs, standings, largest, unsupported = {}, {}, set(), {}
+    for written in study.specs:
+        spec = written
+        if written.cell.batch == LARGEST:
+            spec = sized(written, lambda tried: standing(tried).settled)
+        found = standing(spec)
+        if spec.probe and (found.refusal or found.lack):
+            found, refusal = standing(written), found.refusal
+            if refusal:
+                found.refusal = unsupported[written.key] = refusal
+        elif spec is not written and not spec.probe:
+            largest.add(spec.key)
+        listed = written if spec.probe else spec
+        specs[listed.key], standings[listed.key] = listed, found
+    sized_study = replace(
+        study, specs=tuple(specs.values()), largest=frozenset(largest), unsupported=unsupported
+    )
+    return sized_study, list(standings.values()), list(seen.values())
 
 
-class _Standing:
-    """Where one cell stands before the policy is asked."""
+def _repeats_by_key(wave: list[RunSpec]) -> dict[str, list[int]]:
+    return grouped((run.key, run.repeat) for run in wave)
 
-    def __init__(self, study: Study, spec: RunSpec, situation: Situation) -> None:
-        self.study, self.spec, self.situation = study, spec, situation
-        self.records = situation.records.get(spec.key, [])
-        self.refusal = unsupported_reason(spec)
-        self.lack = None if self.refusal else situation.lack(spec)
-        self.settled: list[Record] = []
-        self.again: dict[int, str] = {}  # by repeat, why its record does not settle it
-        for record in current(self.records):
-            if reason := self._why_again(record):
-                self.again.setdefault(record.spec.repeat, reason)
-                continue
-            self.settled.append(record)
-            if record.status == "unsupported":
-                self.refusal = self.refusal or record.reason
 
-    def _why_again(self, record: Record) -> str | None:
-        situation, name = self.situation, f"{self.spec.key}-{record.spec.repeat}"
-        if record.id in situation.set_aside:
-            return "remeasure is set."
-        reason = why_again(record, situation.memory_request_mb.get(self.spec.cell.device))
-        if not reason and name in situation.begun and not self.lack:
-            return "It was cut off while it was being measured again."
-        return reason
+def _spent_s(seen: list[Standing], situation: Situation) -> float:
+    """Crashes count. Measurements that later ones replaced, or are to replace, do not."""
+    crashed = [r for each in seen for r in each.records if r.status in UNFINISHED]
+    finished = [r for each in seen for r in current(each.records) if r.status not in UNFINISHED]
+    records = [*crashed, *finished, *situation.drafts]
+    return spent_s(record for record in records if record.id not in situation.set_aside)
 
-    def plan(self, asked: list[int]) -> CellPlan:
-        spec, wanted = self.spec, self.study.settings.least_repeats
-        skipped = CellPlan(spec, self.study.devices[spec.cell.device], self.records, "skip", "")
-        if self.refusal is not None:
-            return replace(skipped, reason=self.refusal)
-        # Or a run that never settles, such as one that is always short of memory, would loop.
-        repeats = sorted({n for n in asked if f"{spec.key}-{n}" not in self.situation.issued})
-        if repeats:
-            again = next((self.again[n] for n in repeats if n in self.again), "")
-            runs = counted(max(wanted, repeats[-1] + 1), "run")
-            reason = f"{len(repeats)} of {runs} to measure. {again}".strip()
-            return replace(skipped, action="run", reason=reason, repeats=tuple(repeats))
-        if self.lack and set(range(wanted)) - {record.spec.repeat for record in self.settled}:
-            return replace(skipped, reason=self.lack, lack=self.lack)
-        odd = next((record for record in self.settled if record.status != "ok"), None)
-        kept = f" Kept as {odd.status}: {odd.reason}" if odd else ""
-        reason = f"{counted(len(self.settled), 'run')} stored.{kept}"
-        return replace(skipped, action="done", reason=reason, lack=self.lack)
+
+def _within_budget(wave: list[RunSpec], study: Study, seen: list[Standing]) -> list[RunSpec]:
+    records = [record for each in seen for record in each.settled]
+    pace = Pace(records)
+    kept = pace.affordable(wave, study.seconds_left if records else math.inf)
+    if all(map(pace.knows, kept)):
+        return kept
+    # One round shows how long the next will take.
+    return [run for run in kept if run.repeat == kept[0].repeat]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from trainmark.plan import fixed_grid
+from trainmark.plan import auto_repeats, fixed_grid, search
 from trainmark.records.record import Record
 from trainmark.spec.run import RunSpec
 from trainmark.study.config import StudyConfig
@@ -15,6 +15,7 @@ class Policy:
     """`next_wave` gives runs of `study.specs`, each with its repeat, or none once it is done.
 
     It sees only the cells that can run here, and by a spec's key the records that settle a run.
+    The planner has already found each `batch: max`, and cuts the wave down to the budget.
     It keeps no state, so an invocation that was killed goes on by asking again.
     """
 
@@ -24,6 +25,8 @@ class Policy:
 
 # A study follows the first that suits it.
 POLICIES = [
+    Policy(search.suits, search.next_wave),
+    Policy(auto_repeats.suits, auto_repeats.next_wave),
     Policy(fixed_grid.suits, fixed_grid.next_wave),
 ]
 

@@ -23,6 +23,7 @@ class Entry:
     shape: Shape
     status: Literal["skipped", "unsupported"] | None = None
     reason: str = ""
+    largest: bool = False  # the grid says `batch: max`, and the cell has the number found
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,15 @@ class Manifest:
     target: Target | None = None
     peak_tflops: dict[str, dict[str, float]] = field(default_factory=dict)  # by device, precision
     interleave: bool = False
+    auto_repeats: bool = False
+    resolution: float | None = None  # None if the study has no use for one, and states none
+    budget_minutes: float | None = None
+    search: Literal["throughput", "time_to_target", "cost"] | None = None
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether the number of a cell's runs depends on what they show."""
+        return self.auto_repeats or self.search is not None
 
     @property
     def goal(self) -> Target | None:

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from scipy.special import stdtrit
-
 CONFIDENCE = 0.95
 # Two runs far apart give an interval that no float holds. A factor of e**100 says the same.
 _WIDEST_LOG = 100.0
@@ -91,7 +89,7 @@ def repeats_needed(estimate: Estimate, margin: float = 0.05) -> int | None:
 
 def _half_width(n: int) -> float:
     """Of the interval from n values, in standard deviations."""
-    return _t_quantile(n - 1, CONFIDENCE) / math.sqrt(n)
+    return t_quantile(n - 1, CONFIDENCE) / math.sqrt(n)
 
 
 def _log_mean(values: Sequence[float]) -> tuple[float, float]:
@@ -104,10 +102,13 @@ def _log_mean(values: Sequence[float]) -> tuple[float, float]:
 def _interval(
     mean: float, squared_error: float, freedom: float, n: int, confidence: float
 ) -> Estimate:
-    half = min(_t_quantile(freedom, confidence) * math.sqrt(squared_error), _WIDEST_LOG)
+    half = min(t_quantile(freedom, confidence) * math.sqrt(squared_error), _WIDEST_LOG)
     return Estimate(math.exp(mean), math.exp(mean - half), math.exp(mean + half), n)
 
 
 @lru_cache(maxsize=4096)
-def _t_quantile(freedom: float, confidence: float) -> float:
+def t_quantile(freedom: float, confidence: float) -> float:
+    """Two-sided. SciPy is slow to import, and planning a fixed grid does not need it."""
+    from scipy.special import stdtrit
+
     return float(stdtrit(freedom, (1 + confidence) / 2))

@@ -1,11 +1,12 @@
 """A study with its grid expanded and checked: what planning and the workflow start from."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainmark.records.manifest import Entry, Layout, Manifest
-from trainmark.spec.cell import Level
+from trainmark.spec.cell import LARGEST, Level
 from trainmark.spec.metrics import Target
 from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import RunSpec
@@ -24,18 +25,39 @@ class Study:
     datasets: dict[str, Dataset | None]  # by DataSpec.name; None for a built-in one
     sources: dict[str, Path]  # by network: the user's file, or the top of their module
     files: dict[str, list[Path]] = field(default_factory=dict)  # and all that its hash covers
+    # The planner fills these in for the policy.
+    largest: frozenset[str] = frozenset()  # the keys of the specs whose batch was `max`
+    unsupported: dict[str, str] = field(default_factory=dict)  # by key, as a probe found it
+    seconds_left: float = math.inf  # of the budget
+
+    @property
+    def is_sequential(self) -> bool:
+        return self.settings.repeats == "auto" or self.settings.search is not None
+
+    @property
+    def seeks_batch(self) -> bool:
+        return bool(self.largest) or any(spec.cell.batch == LARGEST for spec in self.specs)
+
+    def runs(self, wanted: Iterable[tuple[str, int]]) -> list[RunSpec]:
+        """From keys and repeats, each once."""
+        specs = {spec.key: spec for spec in self.specs}
+        return [replace(specs[key], repeat=repeat) for key, repeat in dict.fromkeys(wanted)]
 
     def manifest(self, skip_reason: Callable[[RunSpec], str | None]) -> Manifest:
         def entry(spec: RunSpec) -> Entry:
-            if reason := unsupported_reason(spec):
-                return Entry(spec.cell, spec.key, spec.shape, "unsupported", reason)
+            plain = Entry(spec.cell, spec.key, spec.shape, largest=spec.key in self.largest)
+            if reason := unsupported_reason(spec) or self.unsupported.get(spec.key):
+                return replace(plain, status="unsupported", reason=reason)
             if reason := skip_reason(spec):
-                return Entry(spec.cell, spec.key, spec.shape, "skipped", reason)
-            return Entry(spec.cell, spec.key, spec.shape)
+                return replace(plain, status="skipped", reason=reason)
+            return plain
 
         target = self.settings.target
+        resolves = self.is_sequential or "resolution" in self.settings.model_fields_set
+        # A reader of format 1 would give the intervals of a fixed grid, and miss baselines.
+        least_format = 2 if self.is_sequential or self.seeks_batch else 1
         return Manifest(
-            format=max(spec.least_format for spec in self.specs),
+            format=max(least_format, *(spec.least_format for spec in self.specs)),
             name=self.name,
             description=self.settings.description,
             rehearsal=self.specs[0].rehearsal,
@@ -57,4 +79,8 @@ class Study:
                 if device.peak_tflops
             },
             interleave=self.settings.interleave,
+            auto_repeats=self.settings.repeats == "auto",
+            resolution=self.settings.resolution if resolves else None,
+            budget_minutes=self.settings.budget_minutes,
+            search=self.settings.search,
         )

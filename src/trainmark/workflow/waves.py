@@ -9,6 +9,7 @@ import msgspec
 from trainmark.launch.plan import Course
 from trainmark.launch.queue import Queue
 from trainmark.plan.planner import plan_wave
+from trainmark.records.manifest import write_manifest
 from trainmark.spec.files import write_atomically
 from trainmark.workflow.slurm_jobs import note_jobs_in_flight
 
@@ -38,8 +39,11 @@ def plan_next_wave(path: Path) -> None:
     earlier = (path.with_stem(str(wave)) for wave in range(1, int(path.stem)))
     issued = {queue.run_name(name) for wave in earlier for name in read_wave(wave)}
     situation = replace(course.situation(), issued=issued)
-    for run in plan_wave(course.study, course.policy, situation).pending():
-        queue.add_run(course.study, run)
+    planned = plan_wave(course.study, course.policy, situation)
+    if course.study.seeks_batch:  # the tables show each batch as it is found
+        write_manifest(course.study.folder, planned.manifest())
+    for run in planned.pending():
+        queue.add_run(planned.study, run)
     note_jobs_in_flight(queue)
     queue.write()
     write_atomically(path, msgspec.json.encode(list(queue.tickets)).decode())

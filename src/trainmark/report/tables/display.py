@@ -11,7 +11,10 @@ from trainmark.stats.rounding import rounded, rounded_estimate, with_interval
 
 REHEARSAL = "This is a rehearsal: a shrunken run on the CPU, whose timings describe no accelerator."
 INTERVALS = "Brackets hold 95% intervals over runs."
+SEQUENTIAL = "They are widened to allow for stopping once the runs showed enough."
 _MARKS = {
+    "=": "The same as the baseline, within the study's resolution.",
+    "?": "Not settled: neither different from the baseline nor the same.",
     "~": "No clear difference from the baseline.",
     "!": "This cell or its baseline disagrees in the equivalence audit.",
     "*": "Compared across invocations, nodes or software, so drift does not cancel.",
@@ -91,7 +94,8 @@ def _notes(summary: Summary, columns: list[Column]) -> list[str]:
     numbers = [field for column in columns if column.numeric for field in column.fields]
     marks = {mark for field in numbers for mark in field.marks}
     notes = [REHEARSAL] if summary.manifest.rehearsal else []
-    notes += [INTERVALS] if any("[" in field.text for field in numbers) else []
+    if any("[" in field.text for field in numbers):
+        notes.append(f"{INTERVALS} {SEQUENTIAL}" if summary.manifest.is_sequential else INTERVALS)
     return notes + [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in marks]
 
 
@@ -113,7 +117,7 @@ def _speedup(row: Row) -> Field:
     if row.verdict == "baseline":
         return Field("baseline", 1)
     marks = (
-        "~" * (row.verdict == "no clear difference")
+        {"no clear difference": "~", "same": "=", "not settled": "?"}.get(row.verdict or "", "")
         + "!" * row.unequal
         + "*" * any(note.startswith("across") for note in row.speedup.notes)
     )

@@ -1,0 +1,89 @@
+"""`batch: max`: the largest batch that trains, found by probes in fresh processes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from trainmark.records.record import Record
+from trainmark.spec.run import NO_DATA, RunSpec
+
+# Sizes have four significant bits, as 480 and 512 do. So the next is at most an eighth larger.
+_BITS = 4
+_MOST_WITHOUT_DATA = 2**16  # a micro-batch of a command, whose dataset is not known
+_SHORT_STEPS = 5
+_SHORT_EPOCH = 20  # steps, which cost little more than a short probe does
+Fits = Callable[[int], bool]
+
+
+class Unknown(Exception):
+    """The search for the batch cannot go on until this size has been tried."""
+
+    def __init__(self, size: int, is_whole: bool) -> None:
+        self.size, self.is_whole = size, is_whole
+
+
+def smallest_batch(spec: RunSpec) -> int:
+    """Every batch is a multiple of it. A TPU that takes all its cores has up to eight."""
+    return (spec.shape.total_replicas or 8) * spec.cell.accumulate
+
+
+def ladder(unit: int, most: int) -> list[int]:
+    """The sizes worth trying, in order."""
+    top = most // unit
+    counts = {n << shift for shift in range(top.bit_length()) for n in range(1, 2**_BITS)}
+    return [unit * count for count in sorted(counts | {top}) if 0 < count <= top] or [unit]
+
+
+def largest(sizes: Sequence[int], starts: Fits, lasts: Fits) -> int:
+    """Short probes bisect, and a whole epoch confirms. The smallest size if none fits."""
+    failed = max(_bisect(sizes, starts, -1, len(sizes)), 0)
+    if not starts(sizes[failed]) or lasts(sizes[failed]):
+        return sizes[failed]
+    # What lasts is seldom far below what starts.
+    stride = 1
+    while failed - stride >= 0 and not lasts(sizes[failed - stride]):
+        failed, stride = failed - stride, 2 * stride
+    return sizes[max(_bisect(sizes, lasts, max(failed - stride, -1), failed), 0)]
+
+
+def _bisect(sizes: Sequence[int], fits: Fits, fitting: int, failing: int) -> int:
+    while failing - fitting > 1:
+        middle = (fitting + failing) // 2
+        fitting, failing = (middle, failing) if fits(sizes[middle]) else (fitting, middle)
+    return fitting
+
+
+def sized(spec: RunSpec, settled: Callable[[RunSpec], Sequence[Record]]) -> RunSpec:
+    """The spec at its largest batch, or else the probe to run next.
+
+    It walks the same path each time, so it needs no state and no probe is made twice.
+    """
+
+    def fits(size: int, is_whole: bool) -> bool:
+        statuses = {record.status for record in settled(_probe(spec, size, is_whole))}
+        if not statuses or "unsupported" in statuses:
+            raise Unknown(size, is_whole)
+        # At the very edge a batch may pass its probe, and still fail in a timed run.
+        if is_whole:
+            statuses |= {record.status for record in settled(_at(spec, size))}
+        return "oom" not in statuses
+
+    unit = smallest_batch(spec)
+    most = unit * _MOST_WITHOUT_DATA if spec.data == NO_DATA else spec.data.train_samples
+    try:
+        size = largest(ladder(unit, most), lambda n: fits(n, False), lambda n: fits(n, True))
+    except Unknown as unknown:
+        return _probe(spec, unknown.size, unknown.is_whole)
+    return _at(spec, size)
+
+
+def _at(spec: RunSpec, size: int) -> RunSpec:
+    return replace(spec, cell=replace(spec.cell, batch=size))
+
+
+def _probe(spec: RunSpec, size: int, is_whole: bool) -> RunSpec:
+    """Each ends with an evaluation. What has no epochs lasts as long as the study's runs do."""
+    probe = replace(_at(spec, size), probe=True)
+    unbounded = replace(spec.training, epochs=None, steps=None, seconds=None)
+    if spec.data != NO_DATA and (is_whole or probe.steps_per_epoch <= _SHORT_EPOCH):
+        return replace(probe, training=replace(unbounded, epochs=1))
+    return probe if is_whole else replace(probe, training=replace(unbounded, steps=_SHORT_STEPS))

@@ -1,0 +1,98 @@
+"""Which of many cells is best: a race in rounds, which those that are clearly behind leave.
+
+Scores are logarithms, of which more is better, with a row for each cell and a column for each
+round. A run that was not made is NaN, and one that puts its cell out of the race is OUT.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainmark.stats.intervals import CONFIDENCE, t_quantile
+
+OUT = -math.inf
+# The race is judged after so many rounds. The looks share the error equally.
+LOOKS = (1, 2, 3, 4, 6, 8, 11, 15, 22, 33, 50, 75, 110)
+# One round says nothing of the noise. The cells near the front measure it in a second, and the
+# rest wait to be judged by it.
+_NEAR = math.log(1.25)
+_FEWEST_NEAR = 6
+
+
+@dataclass(frozen=True)
+class Standing:
+    leader: int | None  # None if no cell can win
+    tied: list[int]  # not shown to be behind the leader, best first
+    racing: list[int]  # the leader and all that may beat it by more than the resolution, if any do
+
+
+def next_runs(scores: np.ndarray, resolution: float) -> list[tuple[int, int]]:
+    """The cells and rounds to run before the next look, or none once the race is over."""
+    is_out = (scores == OUT).any(axis=1)
+
+    def missing(cells: list[int], start: int, end: int) -> list[tuple[int, int]]:
+        return [
+            (cell, round_)
+            for round_ in range(start, end)
+            for cell in cells
+            if not is_out[cell] and (round_ >= scores.shape[1] or np.isnan(scores[cell, round_]))
+        ]
+
+    if first := missing(list(range(len(scores))), 0, 1):
+        return first
+    begun = int(np.flatnonzero(~np.isnan(scores).all(axis=0)).max(initial=0)) + 1
+    if begun > LOOKS[-1]:
+        return []
+    # The stretch that was begun last may have been cut off, and is finished as it was planned.
+    end = next(look for look in LOOKS if look >= begun)
+    start = max((look for look in LOOKS if look < begun), default=0)
+    if start and (rest := missing(standing(scores[:, :start], resolution).racing, start, end)):
+        return rest
+    following = next((look for look in LOOKS if look > end), end)
+    return missing(standing(scores, resolution).racing, end, following)
+
+
+def standing(scores: np.ndarray, resolution: float) -> Standing:
+    """The best cell is the leader or tied with it, except with a chance of 5%."""
+    ran = np.isfinite(scores)
+    cells = np.flatnonzero(ran[:, :1].any(axis=1) & ~(scores == OUT).any(axis=1))
+    if len(cells) < 2:
+        return Standing(int(cells[0]) if len(cells) else None, [], [])
+    kept = np.ix_(cells, ran[cells].any(axis=0))
+    ran = ran[kept]
+    values = np.where(ran, scores[kept], 0.0)
+    merit, variance, freedom = _fit(values, ran)
+    order = np.argsort(-merit, kind="stable")
+    leader, rivals = order[0], order[1:]
+    if freedom < 1:
+        is_near = (merit[order] >= merit[leader] - _NEAR) | (np.arange(len(order)) < _FEWEST_NEAR)
+        return Standing(int(cells[leader]), cells[rivals].tolist(), cells[order[is_near]].tolist())
+
+    common = ran[rivals] & ran[leader]
+    rounds = common.sum(axis=1)
+    gaps = (values[rivals] - values[leader]) * common
+    lead = gaps.sum(axis=1) / rounds
+    own = (((gaps - lead[:, None]) * common) ** 2).sum(axis=1) / np.maximum(rounds - 1, 1)
+    # One-sided: only a cell that is made to look too slow can cost the best its place.
+    error = (1 - CONFIDENCE) / len(rivals) / len(LOOKS)
+    # A pair that scatters more than the rest, as after a stall, is judged by its own scatter.
+    margin = t_quantile(freedom, 1 - 2 * error) * np.sqrt(np.maximum(2 * variance, own) / rounds)
+    tied, threats = (cells[rivals[lead + margin >= by]] for by in (0, math.log1p(resolution)))
+    first = int(cells[leader])
+    return Standing(first, tied.tolist(), [first, *threats.tolist()] if len(threats) else [])
+
+
+def _fit(values: np.ndarray, ran: np.ndarray) -> tuple[np.ndarray, float, int]:
+    """Each score as its cell's merit plus its round's drift, by least squares.
+
+    Gives the merits, and the variance of what is left with its degrees of freedom.
+    """
+    weights = ran / ran.sum(axis=1, keepdims=True)
+    centred = (values - (values * weights).sum(axis=1, keepdims=True)) * ran
+    normal = np.diag(ran.sum(axis=0)) - ran.T @ weights
+    drift = np.append(0.0, np.linalg.solve(normal[1:, 1:], centred.sum(axis=0)[1:]))
+    merit = ((values - drift) * weights).sum(axis=1)
+    freedom = int(ran.sum()) - sum(ran.shape) + 1
+    left = (values - drift - merit[:, None]) * ran
+    return merit, float((left**2).sum()) / max(freedom, 1), freedom
