@@ -63,9 +63,10 @@ def sized(spec: RunSpec, settled: Callable[[RunSpec], Sequence[Record]]) -> RunS
         if not statuses or "unsupported" in statuses:
             raise Unknown(size, is_whole)
         # At the very edge a batch may pass its probe, and still fail in a timed run.
-        if is_whole:
-            statuses |= {record.status for record in settled(_at(spec, size))}
-        return "oom" not in statuses
+        if is_whole and any(record.status == "oom" for record in settled(_at(spec, size))):
+            return False
+        # A script may cut a batch down to its dataset. Other faults have nothing to do with size.
+        return statuses == {"ok"} or (statuses == {"invalid"} and not spec.network.command)
 
     unit = smallest_batch(spec)
     most = unit * _MOST_WITHOUT_DATA if spec.data == NO_DATA else spec.data.train_samples

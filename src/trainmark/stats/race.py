@@ -29,19 +29,20 @@ class Standing:
 
 def next_runs(scores: np.ndarray, resolution: float) -> list[tuple[int, int]]:
     """The cells and rounds to run before the next look, or none once the race is over."""
-    is_out = (scores == OUT).any(axis=1)
+    is_in, ran = (scores != OUT).all(axis=1).tolist(), ~np.isnan(scores)
+    made = ran.tolist()
 
     def missing(cells: list[int], start: int, end: int) -> list[tuple[int, int]]:
         return [
             (cell, round_)
             for round_ in range(start, end)
             for cell in cells
-            if not is_out[cell] and (round_ >= scores.shape[1] or np.isnan(scores[cell, round_]))
+            if is_in[cell] and not (round_ < len(made[cell]) and made[cell][round_])
         ]
 
     if first := missing(list(range(len(scores))), 0, 1):
         return first
-    begun = int(np.flatnonzero(~np.isnan(scores).all(axis=0)).max(initial=0)) + 1
+    begun = int(np.flatnonzero(ran.any(axis=0)).max(initial=0)) + 1
     if begun > LOOKS[-1]:
         return []
     # The stretch that was begun last may have been cut off, and is finished as it was planned.
