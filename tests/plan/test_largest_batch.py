@@ -76,7 +76,7 @@ def test_it_ends_at_the_training_samples_and_merges_with_a_batch_that_is_listed(
     assert batches(MadeUpRuns().invoke()) == [(spec.data.train_samples, "ok")]
 
 
-@pytest.mark.parametrize(("status", "batch"), [("diverged", 96), ("invalid", 4096)])
+@pytest.mark.parametrize(("status", "batch"), [("diverged", 96), ("invalid", 3000)])
 def test_a_batch_that_diverges_does_not_train_but_one_that_is_invalid_does(study, status, batch):
     study({"batch": "max"})
     runs = MadeUpRuns(changes=lambda spec: {"status": status} if spec.cell.batch > 100 else {})

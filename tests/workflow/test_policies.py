@@ -6,7 +6,7 @@ from support.workflows import Workdir
 # A sample takes a megabyte, and a step the same time at any batch.
 HUNGRY = """
 import sys, time
-from trainmark import timed
+from trainmark.timing import timed
 
 held = b"x" * (int(sys.argv[1]) * 2**20)
 for _ in timed(range(10_000)):
