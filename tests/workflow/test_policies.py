@@ -3,6 +3,9 @@
 import pytest
 from support.workflows import Workdir
 
+from trainmark.analysis.load import load_results
+from trainmark.analysis.summary import summarise
+
 # A sample takes a megabyte, and a step the same time at any batch.
 HUNGRY = """
 import sys, time
@@ -23,14 +26,14 @@ def test_the_largest_batch_under_a_cap_trains_and_half_as_much_again_does_not(tm
             devices={"small": {"kind": "cpu", "memory_mb": 400}},
             networks={"hungry": {"command": "python hungry.py {batch}"}},
         )
-        here.run()
-        return here.summary(), len(here.records())
+        here.run("--until", "study")
+        return summarise(load_results(here.study)).rows, len(here.records())
 
     (tmp_path / "hungry.py").write_text(HUNGRY)
     (row,), records = run(["max"])
-    found = int(row["batch"])
-    assert (row["status"], row["runs"], row["speedup_verdict"]) == ("ok", "1", "baseline")
+    found = row.of.cell.batch
+    assert (row.of.status, len(row.of.runs), row.verdict) == ("ok", 1, "baseline")
     assert 200 < found < 400
     rows, later_records = run(["max", found * 3 // 2])
-    assert [row["status"] for row in rows] == ["ok", "oom"]
+    assert [row.of.status for row in rows] == ["ok", "oom"]
     assert later_records == records + 1

@@ -82,11 +82,12 @@ def plan_wave(study: Study, policy: Policy, situation: Situation) -> StudyPlan:
         # Or old rounds that the policy does not come to again would stay in the tables.
         stale = ((each.spec.key, n) for each in able for n in each.set_aside)
         wave += study.runs(stale) if study.is_sequential else []
-    asked = _repeats_by_key(wave)
-    granted = _repeats_by_key(_within_budget(wave, study, seen)) if budget else asked
+    asked = _repeats(wave)
+    granted = _repeats(_within_budget(wave, study, seen)) if budget else asked
     waits = any(run.probe for run in wave)
     plans = [
-        each.plan(granted[each.spec.key], bool(asked[each.spec.key]), waits) for each in standings
+        each.plan(granted[_place(each.spec)], bool(asked[_place(each.spec)]), waits)
+        for each in standings
     ]
     return StudyPlan(study, plans)
 
@@ -122,8 +123,13 @@ def _with_batches(
     return sized_study, list(standings.values()), list(seen.values())
 
 
-def _repeats_by_key(wave: list[RunSpec]) -> dict[str, list[int]]:
-    return grouped((run.key, run.repeat) for run in wave)
+def _repeats(wave: list[RunSpec]) -> dict[object, list[int]]:
+    return grouped((_place(run), run.repeat) for run in wave)
+
+
+def _place(spec: RunSpec) -> object:
+    """It tells a wave's cells apart as their keys would, without a hash for every run."""
+    return spec.cell, spec.shape, spec.probe
 
 
 def _spent_s(seen: list[Standing], situation: Situation) -> float:
