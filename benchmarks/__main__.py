@@ -11,7 +11,9 @@ from benchmarks import (
     growth,
     history,
     memory,
+    native_step,
     overhead,
+    resolution,
     scale,
     slowdown,
     step_time,
@@ -20,6 +22,9 @@ from benchmarks.harness import Bench
 
 BENCHMARKS = {
     "step-time": step_time.run,
+    "native-step": native_step.run,
+    "same": resolution.same,
+    "planted": resolution.planted,
     "overhead": overhead.run,
     "memory": memory.run,
     "scale": scale.run,
@@ -35,7 +40,7 @@ parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; by default all")
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument(
-    "--networks", nargs="+", default=[], help="for step-time and audit-rates; by default all"
+    "--networks", nargs="+", default=[], help="for the step times and audit-rates; by default all"
 )
 parser.add_argument(
     "--container", type=Path, help="a config that names a runtime, for overhead to time as well"

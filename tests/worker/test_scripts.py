@@ -127,6 +127,7 @@ def test_a_script_that_ends_early_or_takes_another_batch_is_kept_with_a_warning(
         ("import absent", "failed", "exited with status 1.*No module named 'absent'"),
         ("for n in timed(range(9**9)): 1 / (n - 3)", "failed", "status 1.*ZeroDivisionError"),
         ("for n in timed(range(9**9)): os.abort()", "failed", "killed by signal 6"),
+        ("for n in timed(range(9)): bytearray(2**60)", "oom", "Out of host memory"),
         ("for n in timed(range(2)): pass", "failed", "ended after 1 step, before"),
         ("for n in timed(range(9)): print('stuck'); time.sleep(999)", "timeout", "progress.*stuck"),
     ],

@@ -53,6 +53,16 @@ def disagreement(audit: Audit) -> Iterator[Caution]:
         yield Caution(audit.detail, advice)
 
 
+def in_sequence(row: CellRuns, baseline: CellRuns) -> Iterator[Caution]:
+    shared = {run.record.launch.turns for run in baseline.counted} - {None}
+    if alone := [run for run in row.counted if run.record.launch.turns not in shared]:
+        yield Caution(
+            f"It ran in sequence with its baseline{_in(alone, row)}, and not in turns.",
+            "Runs take turns only if they are started together, on the same hardware, and fit in "
+            "memory together. Otherwise the machine's drift stays in the speed-up.",
+        )
+
+
 def accuracy_target_of_an_error(row: CellRuns, target_accuracy: float | None) -> Iterator[Caution]:
     if target_accuracy is not None and direction_of(row.metric_name) == "below":
         yield Caution(

@@ -11,6 +11,7 @@ from trainmark.analysis.cautions import (
     accuracy_target_of_an_error,
     cautions_for,
     disagreement,
+    in_sequence,
     unsettled,
     wide_interval,
 )
@@ -205,6 +206,7 @@ def _row(
             *cautions_for(of, 1 if manifest.search else manifest.repeats, manifest.budget_minutes),
             *accuracy_target_of_an_error(of, manifest.target_accuracy),
             *wide_interval(intervals if of.status == "ok" and not of.is_sequential else {}),
+            *(in_sequence(of, compared.over) if compared and manifest.interleave else ()),
             *unsettled(of, compared, manifest, pace),
         ],
         resolution=manifest.resolution,

@@ -3,23 +3,27 @@
 from dataclasses import dataclass, field, replace
 
 from trainmark.launch.containers.choice import Choice, choose_runtime
+from trainmark.launch.containers.images import Stack, in_the_users_environment, stack_of
+from trainmark.launch.slurm.request import Request, request_for
 from trainmark.machine import slurm
 from trainmark.machine.gpus import LOCKED, idlest, too_old
 from trainmark.machine.hardware import Hardware, lack, probe
 from trainmark.machine.memory import host_memory_bytes
+from trainmark.machine.nodes import Node, nodes_of, this_host
 from trainmark.machine.software import (
     cpu_only_build,
     host_build,
     missing_framework,
+    missing_library,
     missing_tpu_library,
 )
 from trainmark.plan.planner import CellPlan, Situation, StudyPlan, plan_wave
-from trainmark.plan.policies import Policy, policy_for
+from trainmark.plan.policies import FLEET, Policy, policy_for
 from trainmark.plan.refusals import check_plan
 from trainmark.plan.resolve import resolve_studies
+from trainmark.plan.units import with_units
 from trainmark.records.read import read_runs, read_shelf, readable_draft
 from trainmark.records.record import Record
-from trainmark.spec.cell import Framework
 from trainmark.spec.paths import RunFolder, StudyFolder
 from trainmark.spec.run import RunSpec
 from trainmark.study.config import Config, Device
@@ -35,6 +39,7 @@ class Course:
     hardware: Hardware | None  # None on a cluster, where the submitting host's does not matter
     runtime: str | None = None  # until one is chosen, no software counts as missing
     set_aside: frozenset[str] = frozenset()
+    absent: dict[str, str] = field(default_factory=dict)  # by device, why a unit cannot be reached
 
     def situation(self) -> Situation:
         study = self.study
@@ -50,8 +55,12 @@ class Course:
 
     def lack(self, spec: RunSpec) -> str | None:
         device, here = self.study.devices[spec.cell.device], self.hardware
+        if missing := self.absent.get(spec.cell.device):
+            return missing
         if here and (missing := lack(spec.shape, device.address, here)):
             return missing
+        if device.python or spec.network.command:  # whose packages only a run can tell
+            return None
         return self.runtime and _software_lack(self.runtime == "host", spec, device, here)
 
 
@@ -65,10 +74,11 @@ class Plan:
     courses: list[Course] = field(default_factory=list)
 
 
-def make_plan(config: Config, *, cluster: bool = False) -> Plan:
-    studies = [_as_rehearsed(s) if config.rehearse else s for s in resolve_studies(config)]
+def make_plan(config: Config, *, cluster: bool = False, site: Request | None = None) -> Plan:
+    """`site` holds the default resources of the cluster's profile."""
+    studies = resolve_studies(config)
     hardware = None if cluster else probe()
-    courses = [Course(study, policy_for(study.settings), hardware) for study in studies]
+    courses = [_course(study, hardware, site or {}) for study in studies]
     situations = [course.situation() for course in courses]
     if config.remeasure:
         stored = (records for each in situations for records in each.records.values())
@@ -85,15 +95,30 @@ def make_plan(config: Config, *, cluster: bool = False) -> Plan:
     if not (to_run := [cell for plan in plans for cell in plan.cells if cell.action == "run"]):
         return Plan(_checked(plans, hardware), hardware, None, courses)
     # The runtime suits what is to run, and then decides what software is missing.
-    choice = choose_runtime(config, needs_of(to_run), cluster=cluster or slurm.outside_allocation())
+    in_images = [c for c in to_run if not in_the_users_environment(c.spec, c.device, config)]
+    if in_images or config.runtime != "auto":
+        is_remote = cluster or slurm.outside_allocation()
+        choice = choose_runtime(config, needs_of(in_images), cluster=is_remote)
+    else:
+        choice = Choice("host", "host, as every run is in your own environment.")
     courses = [replace(course, runtime=choice.runtime) for course in courses]
     return Plan(_checked(first_waves(), hardware), hardware, choice, courses)
 
 
-def _as_rehearsed(study: Study) -> Study:
-    """Shrunken runs tell nothing of which cell is best, or of how long the study takes."""
-    once = study.settings.model_copy(update={"search": None, "budget_minutes": None})
-    return replace(study, settings=once)
+def _course(study: Study, hardware: Hardware | None, site: Request) -> Course:
+    def nodes_for(device: Device) -> list[Node]:
+        if hardware:
+            return [this_host(hardware.driver, device.slurm.gpu_model)]
+        wish = request_for(device, site)
+        partition, constraint = (
+            str(wish.get(key, "")) for key in ("slurm_partition", "constraint")
+        )
+        return nodes_of(partition, constraint, device.slurm.gpu_model)
+
+    policy, absent = policy_for(study.settings), dict[str, str]()
+    if any(device.each for device in study.devices.values()):
+        policy, (study, absent) = FLEET, with_units(study, nodes_for)
+    return Course(study, policy, hardware, absent=absent)
 
 
 def _checked(plans: list[StudyPlan], hardware: Hardware | None) -> list[StudyPlan]:
@@ -102,8 +127,8 @@ def _checked(plans: list[StudyPlan], hardware: Hardware | None) -> list[StudyPla
     return plans
 
 
-def needs_of(cells: list[CellPlan]) -> list[tuple[Device, Framework]]:
-    pairs = {(id(cell.device), cell.spec.cell.framework): cell.device for cell in cells}
+def needs_of(cells: list[CellPlan]) -> list[tuple[Device, Stack]]:
+    pairs = {(id(cell.device), stack_of(cell.spec)): cell.device for cell in cells}
     return [(device, framework) for (_, framework), device in pairs.items()]
 
 
@@ -123,6 +148,8 @@ def _software_lack(
 ) -> str | None:
     framework, shape = spec.cell.framework, spec.shape
     if on_host and (missing := missing_framework(framework, shape.kind)):
+        return missing
+    if on_host and spec.network.library and (missing := missing_library(spec.network.library)):
         return missing
     # On a cluster, a job that cannot use its device fails and says so; a skip is easily overlooked.
     if here is None or shape.kind == "cpu":

@@ -43,6 +43,12 @@ def missing_framework(framework: Framework, kind: Kind) -> str | None:
 
 
 @cache
+def missing_library(name: str) -> str | None:
+    command = "make setup EXTRAS=torch" if _made_by_make() else f"pip install {name}"
+    return None if find_spec(name) else f"{name} is not installed. Install it with: {command}"
+
+
+@cache
 def python_problem(python: str) -> str | None:
     """Why the user's own interpreter cannot run the worker."""
     if not os.access(python, os.X_OK) or Path(python).is_dir():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from trainmark.plan import auto_repeats, fixed_grid, search
+from trainmark.plan import auto_repeats, fixed_grid, fleet, search
 from trainmark.records.record import Record
 from trainmark.spec.run import RunSpec
 from trainmark.study.config import StudyConfig
@@ -29,6 +29,8 @@ POLICIES = [
     Policy(auto_repeats.suits, auto_repeats.next_wave),
     Policy(fixed_grid.suits, fixed_grid.next_wave),
 ]
+# For a study whose devices have `each`, which its settings alone do not show.
+FLEET = Policy(fixed_grid.suits, fleet.next_wave)
 
 
 def policy_for(settings: StudyConfig) -> Policy:

@@ -55,11 +55,13 @@ def rehearsal_of(study: Study, cache: Path) -> Study:
     labels = study.settings.labels | {
         name: f"CPU as {name}" for name, device in study.devices.items() if device.kind != "cpu"
     }
+    # Shrunken runs tell nothing of which cell is best, or of how long the study takes.
+    once = {"repeats": 1, "search": None, "budget_minutes": None}
     return replace(
         study,
         name=name,
         folder=StudyFolder(study.folder.root.with_name(name)),
-        settings=study.settings.model_copy(update={"repeats": 1, "labels": labels}),
+        settings=study.settings.model_copy(update=once | {"labels": labels}),
         specs=tuple(shrunk(spec) for spec in specs),
         baseline={
             axis: batches[int(str(value))] if axis == "batch" else value
@@ -83,7 +85,7 @@ def _with_few_batches(study: Study) -> list[RunSpec]:
 
 
 def _stand_in(device: Device) -> Device:
-    several = device.shape.total_replicas != 1
+    several = device.shape.total_replicas != 1 or device.each == "pair"
     return Device(
         kind="cpu",
         replicas=2 if several else 1,

@@ -19,6 +19,11 @@ def with_units(
     study: Study, nodes_for: Callable[[Device], list[Node]]
 ) -> tuple[Study, dict[str, str]]:
     """And by device, why it cannot be measured."""
+    if study.is_sequential or study.seeks_batch:
+        raise UserError(
+            f"study '{study.name}': a device with `each` decides itself what to measure again. "
+            "Remove search, `repeats: auto` and `batch: max`."
+        )
     devices, absent = dict[str, Device](), dict[str, str]()
     pinned: dict[str, list[tuple[str, Unit | None]]] = {}
     for name, device in study.devices.items():

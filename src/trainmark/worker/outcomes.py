@@ -15,7 +15,7 @@ from trainmark.spec.run import Shape
 _OUT_OF_MEMORY = re.compile(
     r"ResourceExhaustedError|RESOURCE_EXHAUSTED|OutOfMemory|(?i:out[ _]of[ _]memory)"
     r"|_ALLOC(ATION)?_FAILED|cudaErrorMemoryAllocation|Failed to CUDA (host |c|m)alloc"
-    r"|Dst tensor is not initialized|can't allocate memory|bad_alloc"
+    r"|Dst tensor is not initialized|can't allocate memory|bad_alloc|\bMemoryError\("
 )
 # TensorFlow calls these an exhausted resource too.
 _NOT_MEMORY = re.compile(r"No space left on device|Disk quota exceeded|Too many open files")
@@ -71,6 +71,10 @@ def require_capability(cell: Cell, accelerator: str | None, major: int) -> None:
         raise Unsupported(f"{accelerator} has no {cell.precision}; it needs compute capability 8.")
 
 
+def tells_of_no_memory(text: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(text)) and not _NOT_MEMORY.search(text)
+
+
 def verdict_on(error: Exception, job: Job) -> tuple[Status, str]:
     if isinstance(error, Unsupported):
         return "unsupported", str(error)
@@ -80,7 +84,7 @@ def verdict_on(error: Exception, job: Job) -> tuple[Status, str]:
     summary = f"{name}: {cause_in(str(error))}"
     if isinstance(error, MemoryError):
         return "oom", f"Out of host memory ({summary})."
-    if _OUT_OF_MEMORY.search(text) and not _NOT_MEMORY.search(text):
+    if tells_of_no_memory(text):
         on_host = job.spec.shape.kind == "cpu" or _ON_HOST.search(text)
         return "oom", f"Out of {'host' if on_host else 'device'} memory ({name})."
     if job.spec.cell.precision != "float32" and _NO_KERNEL.search(text):

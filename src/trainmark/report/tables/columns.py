@@ -12,7 +12,8 @@ Columns = dict[str, Value]
 
 
 def axis_columns(of: CellRuns) -> Columns:
-    return {axis: getattr(of.cell, axis) for axis in FIRST_AXES}
+    levels = {axis: getattr(of.cell, axis) for axis in FIRST_AXES}
+    return levels | {"batch": of.cell.batch or None}  # `max`, until its number is found
 
 
 def later_axis_columns(of: CellRuns) -> Columns:

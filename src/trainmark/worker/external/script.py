@@ -16,6 +16,7 @@ from trainmark.spec.commands import filled_in
 from trainmark.spec.errors import UserError
 from trainmark.spec.job import STOPWATCH
 from trainmark.spec.run import RunSpec
+from trainmark.worker.outcomes import tells_of_no_memory
 
 _LOOK_EVERY_S = 0.5
 _TIME_TO_EXIT_S = 20.0
@@ -26,6 +27,7 @@ class Report:
     rank: int
     size: int
     ended: bool
+    error: str  # that ended it
     steps: int
     seconds: float
     waited_s: float
@@ -81,7 +83,8 @@ class Script:
                 rank.sendall(f"{json.dumps(order)}\n".encode())
         reports = [self._report_of(rank) for rank in self._ranks]
         if any(report.ended for report in reports) and self._exit_status():
-            raise self._crashed()
+            errors = " ".join(report.error for report in reports)
+            raise RuntimeError(errors) if tells_of_no_memory(errors) else self._crashed()
         return reports
 
     def _report_of(self, rank: socket.socket) -> Report:

@@ -98,6 +98,7 @@ class Stopwatch:
             "rank": int(os.environ.get("RANK", 0)),
             "size": int(os.environ.get("WORLD_SIZE", 1)),
             "ended": ended,
+            "error": repr(getattr(sys, "last_value", None))[:1000],
             "steps": self._steps,
             "seconds": self._seconds,
             "waited_s": self._waited_s,
