@@ -24,7 +24,7 @@ endif
 .PHONY: run setup test test-slow test-cluster lint format locks bench
 
 run: setup
-	$(BIN)/snakemake --cores all $(ARGS)
+	@$(BIN)/trainmark run $(ARGS)
 
 $(BIN)/uv:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("trainmark needs Python 3.11+")'

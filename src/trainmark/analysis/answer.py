@@ -1,7 +1,7 @@
 """The study's answer in sentences: what trains each network fastest, and how sure that is."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from trainmark.analysis.findings import some_of
 from trainmark.analysis.grouping import grouped
@@ -13,20 +13,36 @@ from trainmark.stats.rounding import with_interval
 
 _TIMES = "\N{MULTIPLICATION SIGN}"
 _MOST_NAMED = 20
+_FEW_NAMED = 4
 
 
 @dataclass(frozen=True)
 class Answer:
     network: str
     paragraphs: list[str]
+    in_short: list[str] = field(default_factory=list)  # the first sentence of each paragraph
+
+
+@dataclass(frozen=True)
+class _Contest:
+    """What the settings of one network are ranked by."""
+
+    title: str  # such as "best throughput"
+    unit: str
+    rate: Rate  # more is better
+    values: Mapping[Row, Estimate]
+    verb: str = "is"
 
 
 def answers(summary: Summary) -> list[Answer]:
     by_network = grouped((row.of.cell.network, row) for row in summary.rows)
-    return [
-        Answer(summary.labels.value(rows[0].of, "network"), list(_paragraphs(rows, summary)))
-        for rows in by_network.values()
-    ]
+    found = []
+    for rows in by_network.values():
+        paragraphs = list(_paragraphs(rows, summary))
+        whole = [" ".join(filter(None, sentences)) for sentences in paragraphs]
+        network = summary.labels.value(rows[0].of, "network")
+        found.append(Answer(network, whole, [sentences[0] for sentences in paragraphs]))
+    return found
 
 
 def left_out(summary: Summary) -> list[str]:
@@ -45,7 +61,7 @@ def left_out(summary: Summary) -> list[str]:
     return sentences
 
 
-def _paragraphs(rows: list[Row], summary: Summary) -> Iterator[str]:
+def _paragraphs(rows: list[Row], summary: Summary) -> Iterator[list[str]]:
     measured = [row for row in rows if row.of.status == "ok"]
     # A cell that computes something else is no answer, however fast.
     sound = [row for row in measured if row.audit.verdict != "disagrees"]
@@ -53,80 +69,89 @@ def _paragraphs(rows: list[Row], summary: Summary) -> Iterator[str]:
     epochs = {row: row.epoch_s for row in sound if row.epoch_s and not row.samples_per_s}
     if rates:
         best = max(rates, key=lambda row: rates[row].value)
-        yield (
-            f"The best throughput is {with_interval(rates[best], ' samples/s')}, with "
-            f"{_name(best, summary)}.{_gain(best, summary)}"
-            f"{_rivals(best, list(rates), throughput, summary)}"
-        )
+        contest = _Contest("best throughput", " samples/s", throughput, rates)
+        yield [*_standing(best, contest, summary), _gain(best, summary)]
     if epochs:
         best = min(epochs, key=lambda row: epochs[row].value)
-        yield (
-            f"Among histories without step times, the shortest epoch takes "
-            f"{with_interval(epochs[best], ' s')}, with {_name(best, summary)}."
-            f"{_gain(best, summary)}{_rivals(best, list(epochs), epoch_rate, summary)}"
-        )
+        contest = _Contest("shortest epoch", " s", epoch_rate, epochs, "takes")
+        among = "This compares only the histories that have no step times." if rates else ""
+        yield [*_standing(best, contest, summary), _gain(best, summary), among]
     if not rates and not epochs:
-        yield "No setting has a timing to compare."
+        yield ["No setting has a timing to compare."]
     if any(row.reached for row in sound):
         yield _to_target(sound, summary)
     if unsound := [_name(row, summary) for row in measured if row.audit.verdict == "disagrees"]:
-        yield f"Left out, as they disagree in the equivalence audit: {_listed(unsound)}."
+        yield [f"Left out, as they disagree in the equivalence audit: {_listed(unsound)}."]
 
 
-def _to_target(rows: list[Row], summary: Summary) -> str:
+def _to_target(rows: list[Row], summary: Summary) -> list[str]:
     assert summary.manifest.goal
     target = f"{summary.manifest.goal.metric:g} test {summary.metric_words}"
     times: dict[Row, Estimate] = {row: row.time_to_target_s for row in rows if row.time_to_target_s}
     if not any(row.reached and row.reached[0] for row in rows):
-        return f"The target of {target} was not reached."
+        return [f"The target of {target} was not reached."]
     if not times:
-        return f"The target of {target} was reached, but the histories hold no times."
+        return [f"The target of {target} was reached, but the histories hold no times."]
     # The time of the few runs that got there would flatter a setting that often fails to.
-    reliable = [row for row in times if row.reached and row.reached[0] == row.reached[1]]
-    best = min(reliable or times, key=lambda row: times[row].value)
+    reliable = {row: times[row] for row in times if row.reached and len(set(row.reached)) == 1}
     among = " among settings that always reached it" if 0 < len(reliable) < len(times) else ""
-    return (
-        f"The best time to {target}{among} is {with_interval(times[best], ' s')}, with "
-        f"{_name(best, summary)}; {best.reached_target} runs reached it."
-        f"{_rivals(best, list(times), _target_rate, summary)}"
-    )
+    contest = _Contest(f"best time to {target}{among}", " s", _target_rate, reliable or times)
+    best = min(contest.values, key=lambda row: times[row].value)
+    return _standing(best, contest, summary, f"; {best.reached_target} runs reached it")
 
 
 def _target_rate(run: Run) -> float | None:
     return run.time_to_target_s and 1 / run.time_to_target_s
 
 
-def _gain(best: Row, summary: Summary) -> str:
-    if best.speedup is None:
-        return ""
-    if best.verdict == "baseline":
-        return " That is a baseline setting."
-    over = summary.labels.phrase(best.speedup.over, summary.labels.axes[1:])
-    remarks = ["no clear difference"] * (best.verdict == "no clear difference") + best.speedup_notes
-    return (
-        f" That is {with_interval(best.speedup.ratio, _TIMES)} the speed of its baseline, {over}"
-        f"{_in_brackets(remarks)}."
-    )
-
-
-def _rivals(best: Row, rows: list[Row], rate: Rate, summary: Summary) -> str:
-    leads = {
-        row: lead for row in rows if row is not best and (lead := speedup(best.of, row.of, rate))
-    }
-    if not leads:
-        return ""
+def _standing(best: Row, contest: _Contest, summary: Summary, aside: str = "") -> list[str]:
+    """The first sentence stands alone, so it names a winner only if the runs show one."""
+    others = (row for row in contest.values if row is not best)
+    leads = {row: lead for row in others if (lead := speedup(best.of, row.of, contest.rate))}
     ranked = sorted(leads, key=lambda row: leads[row].ratio.value)
+    value, name = with_interval(contest.values[best], contest.unit), _name(best, summary)
+    claim = f"{contest.title} {contest.verb} {value}, with {name}{aside}"
+    if not leads:
+        return [f"The {claim}."]
+    if tied := [row for row in ranked if (leads[row].ratio.low or 0) <= 1]:
+        if all(lead.ratio.low is None for lead in leads.values()):
+            opening = f"With one run a setting, the {claim}, but no other is shown to be slower."
+        else:
+            return _tie([best, *tied], contest, summary, slower=len(leads) - len(tied))
+    else:
+        opening = f"The {claim}."
     second = leads[ranked[0]]
-    text = (
-        f" It is {with_interval(second.ratio, _TIMES)} as fast as the next, "
-        f"{_name(ranked[0], summary)}{_in_brackets(list(second.notes))}."
+    return [
+        opening,
+        f"It is {with_interval(second.ratio, _TIMES)} as fast as the next, "
+        f"{_name(ranked[0], summary)}{_in_brackets(list(second.notes))}.",
+        "" if tied else "Every other setting with such a time is clearly slower.",
+    ]
+
+
+def _tie(rows: list[Row], contest: _Contest, summary: Summary, slower: int) -> list[str]:
+    names = [_name(row, summary) for row in rows]
+    values = [
+        f"{with_interval(contest.values[row], contest.unit)} with {name}"
+        + (f" ({row.reached_target} runs reached it)" if contest.rate is _target_rate else "")
+        for row, name in zip(rows, names, strict=True)
+    ]
+    return [
+        f"{len(rows)} settings tie for the {contest.title}: {some_of(names, _FEW_NAMED, '; ')}.",
+        f"The runs cannot tell them apart: {_listed(values)}.",
+        f"Every other setting with such a time is clearly slower than {names[0]}." * bool(slower),
+    ]
+
+
+def _gain(best: Row, summary: Summary) -> str:
+    """A ratio that may as well be 1 is left to the table."""
+    if best.speedup is None or best.verdict in ("baseline", "no clear difference"):
+        return ""
+    over = summary.labels.phrase(best.speedup.over, summary.labels.axes[1:])
+    return (
+        f"With {_name(best, summary)}, training has {with_interval(best.speedup.ratio, _TIMES)} "
+        f"the speed of its baseline, {over}{_in_brackets(best.speedup_notes)}."
     )
-    close = [row for row in ranked if (leads[row].ratio.low or 0) <= 1]
-    if all(lead.ratio.low is None for lead in leads.values()):
-        return f"{text} One run a setting gives no interval, so no other is shown to be slower."
-    if not close:
-        return f"{text} Every other setting with such a time is clearly slower."
-    return f"{text} Not clearly slower: {_listed([_name(row, summary) for row in close])}."
 
 
 def _name(row: Row, summary: Summary) -> str:

@@ -1,6 +1,5 @@
 """The `trainmark` command. Each command imports what it needs, so that all of them start fast."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,12 +66,14 @@ def init(directory: Annotated[Path, typer.Argument()] = Path()) -> None:
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def run(context: typer.Context) -> None:
-    """Run the study folder's workflow. Every argument goes to Snakemake."""
-    from trainmark.workflow.starter import snakemake_command
+    """Run the study folder's workflow, and print its answer.
+
+    --verbose shows Snakemake's own output. Every other argument goes to Snakemake.
+    """
+    from trainmark.workflow.quiet.command import run_workflow
 
     with plain_errors():
-        command = snakemake_command(context.args)
-    os.execv(command[0], command)
+        raise typer.Exit(run_workflow(context.args))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

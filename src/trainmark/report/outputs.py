@@ -14,7 +14,7 @@ from trainmark.analysis.summary import Summary, summarise
 from trainmark.report.tables.display import paper_table, summary_table
 from trainmark.report.tables.latex import latex, numbers
 from trainmark.report.tables.markdown import markdown
-from trainmark.report.tables.terminal import show
+from trainmark.report.tables.terminal import show, show_answer
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import atomic_file, write_atomically
 from trainmark.spec.paths import StudyFolder
@@ -52,6 +52,10 @@ def write_report(folder: StudyFolder, drawn: "list[Picture] | None" = None) -> N
 
 def print_summary(folder: StudyFolder) -> None:
     show(_read(folder), folder)
+
+
+def print_answer(folder: StudyFolder) -> None:
+    show_answer(_read(folder), folder)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from snakemake_interface_common.exceptions import WorkflowError
 
@@ -57,6 +57,9 @@ def script(name: str, arguments: str) -> str:
 
 
 class Invocation:
+    # Set by `trainmark run`, which then follows the runs and prints the summaries itself.
+    on_begin: ClassVar[Callable[["Invocation"], None] | None] = None
+
     def __init__(self, workflow: Any) -> None:
         self.workflow = workflow
         self.folder = QUEUE / new_id()
@@ -170,6 +173,8 @@ class Invocation:
             write_manifest(planned.study.folder, planned.manifest())
             leave_course(queue, course, self._waves[planned.study.name, 1])
         _open(queue, self.plan.choice)
+        if Invocation.on_begin:
+            Invocation.on_begin(self)
 
     @property
     def studies(self) -> list[StudyFolder]:
@@ -251,7 +256,7 @@ class Invocation:
 
     def succeed(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
-        if "queue" in vars(self):
+        if "queue" in vars(self) and not Invocation.on_begin:
             with plain_failure(), host_lock(exclusive=False):
                 from trainmark.report.outputs import print_summary
 
@@ -274,7 +279,8 @@ class Invocation:
                         from trainmark.report.outputs import print_summary, render
 
                         render(folder)
-                        print_summary(folder)
+                        if not Invocation.on_begin:
+                            print_summary(folder)
                 except UserError as error:
                     print(f"trainmark: {error}", file=sys.stderr)
             sys.stdout.flush()

@@ -1,19 +1,24 @@
 """The summary that ends a run."""
 
+from dataclasses import replace
+
 from rich import box
 from rich.console import Console
 from rich.measure import Measurement
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from trainmark.analysis.answer import answers
 from trainmark.analysis.findings import Finding, some_of, unmeasured, warnings_by_advice
 from trainmark.analysis.labels import one_line
 from trainmark.analysis.summary import Summary
 from trainmark.report.tables.display import Table, summary_table
+from trainmark.spec.errors import counted
 from trainmark.spec.paths import StudyFolder
 
 _MOST_ROWS = 60
 _MOST_FINDINGS = 3
+_FEW_ROWS = 16
 
 
 def show(summary: Summary, folder: StudyFolder) -> None:
@@ -32,8 +37,46 @@ def show(summary: Summary, folder: StudyFolder) -> None:
     Console(soft_wrap=True).print(Text("\n".join(lines)))
 
 
+def show_answer(summary: Summary, folder: StudyFolder) -> None:
+    """What fits on a screen. The report has the rest."""
+    console = Console(soft_wrap=True)
+    found = answers(summary)
+    said = [f"{answer.network}: {' '.join(answer.in_short)}" for answer in found[:_FEW_ROWS]]
+    console.print(Text("\n".join(["", *said, ""])), soft_wrap=not console.is_terminal)
+    lines = []
+    if measured := [row for row in summary.rows if row.of.runs]:
+        rows = measured[:_FEW_ROWS]
+        results = replace(summary.results, cells=[row.of for row in rows])
+        table = summary_table(replace(summary, results=results, rows=rows)).narrow()
+        print_table(_fitted(table, console.width) if console.is_terminal else table)
+        lines += table.notes
+        if len(measured) > len(rows):
+            lines.append(f"These are the first {len(rows)} of {len(measured)} measured cells.")
+    lines += _said(unmeasured(summary), _MOST_FINDINGS)
+    warnings = warnings_by_advice(summary)
+    for advice, findings in list(warnings.items())[:_MOST_FINDINGS]:
+        lines.append(f"Warning: {_said(findings[:1], 1)[0]} {advice}".strip())
+    if (rest := sum(map(len, warnings.values())) - min(len(warnings), _MOST_FINDINGS)) > 0:
+        lines.append(f"The report has {counted(rest, 'more warning')}.")
+    lines += summary.results.problems
+    lines += [f"Report: {folder.report}"] if folder.report.exists() else []
+    console.print(Text("\n".join(lines)))
+
+
+def _fitted(table: Table, width: int) -> Table:
+    """Without its last columns of numbers, if the terminal would otherwise fold each line."""
+    while _width(_drawn(table)) > width and sum(c.numeric for c in table.columns) > 2:
+        table = replace(table, columns=table.columns[:-1])
+    return table
+
+
 def print_table(table: Table) -> None:
     """At its full width: a number cut short to fit would be a wrong one."""
+    drawn = _drawn(table)
+    Console(width=_width(drawn)).print(drawn)
+
+
+def _drawn(table: Table) -> RichTable:
     drawn = RichTable(
         title=Text(table.title, style="bold"),
         title_justify="left",
@@ -46,8 +89,12 @@ def print_table(table: Table) -> None:
         drawn.add_column(Text(column.heading), justify="right" if column.numeric else "left")
     for line in table.lines[:_MOST_ROWS]:
         drawn.add_row(*(Text(field.text + field.marks) for field in line))
+    return drawn
+
+
+def _width(drawn: RichTable) -> int:
     wide = Console(width=1000)
-    Console(width=Measurement.get(wide, wide.options, drawn).maximum).print(drawn)
+    return Measurement.get(wide, wide.options, drawn).maximum
 
 
 def _said(findings: list[Finding], most: int) -> list[str]:

@@ -1,0 +1,1 @@
+"""`trainmark run`: the workflow, with its progress shown in place of Snakemake's output."""
