@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from trainmark.cli import operators
+from trainmark.cli import operators, reproducing
 from trainmark.cli.conventions import AsJson, plain_errors
 from trainmark.machine.locks import host_lock
 from trainmark.spec.paths import StudyFolder
@@ -16,6 +16,7 @@ __all__ = ["AsJson", "app", "plain_errors"]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(operators.commands)
+app.add_typer(reproducing.commands)
 
 
 @app.callback()

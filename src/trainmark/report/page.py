@@ -1,8 +1,9 @@
 """report.html: one file that needs no network."""
 
 from base64 import b64encode
+from typing import TYPE_CHECKING
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from trainmark.analysis.answer import answers, left_out
 from trainmark.analysis.evidence import EVIDENCE, observed
@@ -13,15 +14,17 @@ from trainmark.analysis.load import CellRuns
 from trainmark.analysis.software import software_of
 from trainmark.analysis.summary import Row, Summary
 from trainmark.records.record import Record
-from trainmark.report.figures.catalogue import Picture
 from trainmark.report.tables.display import REHEARSAL, summary_table
 from trainmark.spec.run import RunSpec
 from trainmark.stats.rounding import rounded
 
+if TYPE_CHECKING:
+    from trainmark.report.figures.catalogue import Picture
+
 _MOST_OPS = 5
 
 
-def report_html(summary: Summary, pictures: list[Picture]) -> str:
+def page_template(name: str) -> Template:
     environment = Environment(
         loader=PackageLoader(__name__.rpartition(".")[0]),
         autoescape=True,
@@ -31,7 +34,11 @@ def report_html(summary: Summary, pictures: list[Picture]) -> str:
         keep_trailing_newline=True,
     )
     environment.filters |= {"some_of": some_of, "base64": lambda data: b64encode(data).decode()}
-    return environment.get_template("report.html").render(
+    return environment.get_template(name)
+
+
+def report_html(summary: Summary, pictures: "list[Picture]") -> str:
+    return page_template("report.html").render(
         manifest=summary.manifest,
         rehearsal=REHEARSAL if summary.manifest.rehearsal else None,
         answers=answers(summary),

@@ -8,6 +8,8 @@ from trainmark.spec.errors import UserError
 from trainmark.spec.paths import ASSETS, CONFIG_FILE
 from trainmark.study.arguments import for_snakemake
 
+# With -P, so that no file in the study folder is taken for a module of trainmark's.
+RUN_COMMAND = (sys.executable, "-P", "-m", "trainmark", "run")
 _SNAKEFILE_OPTIONS = ("-s", "--snakefile")
 _CORE_OPTIONS = ("-c", "--cores", "-j", "--jobs", "--profile")
 

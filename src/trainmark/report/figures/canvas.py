@@ -20,7 +20,7 @@ COLUMN_IN, PAGE_IN = 3.4, 7.0
 FONT_PT, SMALL_PT = 8.0, 7.0
 CHARACTER_IN = 0.062  # a generous mean for the small font
 LINE_IN = 0.125
-DPI = 200
+DPI, SCREEN_DPI = 200, 140
 GREY, PALE = "#555555", "#eeeeee"
 
 
@@ -82,8 +82,19 @@ def paper_style() -> Iterator[None]:
         yield
 
 
+class PaperFigure(Figure):
+    """It keeps its style wherever it is saved, and shows in a notebook without pyplot."""
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        with paper_style():
+            super().savefig(*args, **options)
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return encode(self, "png"), {"width": round(self.get_figwidth() * SCREEN_DPI)}
+
+
 def new_figure(width: float, height: float) -> Figure:
-    figure = Figure(figsize=(width, height), dpi=DPI)
+    figure = PaperFigure(figsize=(width, height), dpi=DPI)
     FigureCanvasAgg(figure)
     return figure
 

@@ -49,10 +49,12 @@ def pictures(summary: Summary, suffixes: Sequence[str]) -> list[Picture]:
         ]
 
 
-def drawings(summary: Summary) -> Iterator[Drawing]:
+def drawings(summary: Summary, only: str | None = None) -> Iterator[Drawing]:
+    """`only` saves the time to draw the figures that cannot have this name."""
     plan = arrange(summary)
     for draw, subject in FIGURES:
-        yield from draw(_named(subject, summary.metric_words), summary, plan)
+        if only is None or only.startswith(subject.name):
+            yield from draw(_named(subject, summary.metric_words), summary, plan)
 
 
 def _named(subject: Any, metric: str) -> Any:

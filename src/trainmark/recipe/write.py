@@ -1,0 +1,146 @@
+"""Storing a study's config, source files, locks and the origins of its data beside its records."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from trainmark.data.builtin import BUILTINS
+from trainmark.recipe.contents import Contents, DataOrigin, RecipeFolder, SourceFile
+from trainmark.recipe.places import Places, absolute
+from trainmark.recipe.secrets import WITHHELD, is_secret, without_secrets
+from trainmark.spec.files import atomic_file, file_digest
+from trainmark.spec.run import DataSpec
+from trainmark.study.config import Config
+from trainmark.study.study import Study
+from trainmark.text import decode_text
+
+MOST_FILE_MB = 100
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def write_recipe(study: Study, config: Config) -> None:
+    """It follows study.json, so it describes the cells that the tables show."""
+    folder, needs = RecipeFolder(study.folder), _needs(study, config)
+    places = Places(needs, _import_roots(study, config))
+    files, notes = {}, []
+    requirements = config.images.requirements and absolute(config.images.requirements)
+    for path, networks in needs.items():
+        place = str(places.of(path))
+        if path.stat().st_size > MOST_FILE_MB * 2**20:
+            files[place] = SourceFile(file_digest(path), networks, f"is over {MOST_FILE_MB} MB")
+            continue
+        content = path.read_bytes()
+        if path == requirements:
+            content = _cleaned(decode_text(content), place, notes)
+        if is_secret(path, content):
+            files[place] = SourceFile(None, networks, "may hold a secret")
+            continue
+        files[place] = SourceFile(hashlib.sha256(content).hexdigest(), networks)
+        _keep(folder.files / place, content)
+    own = _own_config(study, config, places, needs)
+    _keep(folder.config, _cleaned(yaml.safe_dump(own, sort_keys=False), "config.yaml", notes))
+    contents = Contents(datasets=dict(_origins(study)), files=files, notes=notes)
+    _keep(folder.contents, msgspec.json.format(msgspec.json.encode(contents)) + b"\n")
+    kept = {folder.files / place for place, file in files.items() if not file.withheld}
+    for stale in set(filter(Path.is_file, folder.files.rglob("*"))) - kept:
+        stale.unlink()
+
+
+def write_locks(study: Study, image_locks: Sequence[Path], *, on_host: bool) -> None:
+    """Of the software that is about to measure the study."""
+    folder = RecipeFolder(study.folder).locks
+    for lock in image_locks:
+        _keep(folder / lock.name, lock.read_bytes())
+    if on_host:
+        # Names and versions alone: the address that a package came from may hold a login.
+        found = (package.metadata for package in metadata.distributions())
+        pins = {f"{about['Name']}=={about['Version']}\n" for about in found if "Name" in about}
+        others = (pin for pin in pins if not pin.startswith("trainmark=="))
+        _keep(folder / "host.txt", "".join(sorted(others, key=str.lower)).encode())
+
+
+def _keep(path: Path, content: bytes) -> None:
+    if not path.is_file() or path.read_bytes() != content:
+        with atomic_file(path) as stream:
+            stream.write(content)
+
+
+def _cleaned(text: str, name: str, notes: list[str]) -> bytes:
+    if (cleaned := without_secrets(text)) != text:
+        notes.append(f"A secret in {name} was replaced by the word {WITHHELD}.")
+    return cleaned.encode()
+
+
+def _needs(study: Study, config: Config) -> dict[Path, list[str]]:
+    """Each file to keep, and the networks that need it. An installed package is the lock's."""
+    needs: dict[Path, list[str]] = {}
+    pairs = [(network, file) for network, files in study.files.items() for file in files]
+    for name, origin in _origins(study):
+        entry = study.datasets[name]
+        if (tokenizer := getattr(entry, "tokenizer", None)) and absolute(tokenizer).exists():
+            inside = [absolute(tokenizer), *absolute(tokenizer).rglob("*")]
+            pairs += [(n, file) for file in inside if file.is_file() for n in origin.networks]
+    for network, file in pairs:
+        if not _INSTALLED & set(file.parts):
+            needs.setdefault(absolute(file), []).append(network)
+    if config.images.requirements and absolute(config.images.requirements).is_file():
+        needs.setdefault(absolute(config.images.requirements), [])
+    return needs
+
+
+def _import_roots(study: Study, config: Config) -> Iterator[Path]:
+    """A module that was found on Python's path must lie where the working folder will be."""
+    for network, top in study.sources.items():
+        module = (config.networks[network].source or "").strip().rpartition(":")[0]
+        if module and not module.endswith(".py") and not _INSTALLED & set(top.parts):
+            yield absolute(top).parent
+
+
+def _own_config(
+    study: Study, config: Config, places: Places, needs: dict[Path, list[str]]
+) -> dict[str, Any]:
+    name = study.name.removesuffix("-rehearsal") if config.rehearse else study.name
+    whole = config.model_dump(mode="json", exclude_defaults=True, by_alias=True)
+    settings = whole["studies"][name]
+    named = {word.strip().lower() for word in _words(settings)}
+    named |= {device.lower() for device in study.devices}
+    own = {"run": [name]} | {k: whole[k] for k in ("runtime", "rehearse", "trace") if k in whole}
+    for section in ("devices", "datasets", "networks"):
+        own[section] = {key: v for key, v in whole.get(section, {}).items() if key.lower() in named}
+    for network, entry in own["networks"].items():
+        if any(Path(pattern).expanduser().is_absolute() for pattern in entry.get("files", [])):
+            entry["files"] = [str(file) for file in needs if network in needs[file]]
+    own["networks"] = places.rewritten(own["networks"])
+    for entry in own["datasets"].values():
+        entry |= places.rewritten({key: entry[key] for key in entry.keys() - {"path"}})
+    own["images"] = places.rewritten(whole.get("images", {}))
+    return {key: value for key, value in own.items() if value} | {"studies": {name: settings}}
+
+
+def _words(value: Any) -> Iterator[str]:
+    """All the text in a study's settings, among which are the names of all that it uses."""
+    if isinstance(value, str):
+        yield value
+    parts: Iterable[Any] = value if isinstance(value, list) else ()
+    for part in [*value, *value.values()] if isinstance(value, dict) else parts:
+        yield from _words(part)
+
+
+def _origins(study: Study) -> Iterator[tuple[str, DataOrigin]]:
+    users: dict[DataSpec, dict[str, None]] = {}
+    by_name: dict[str, DataSpec] = {}
+    for spec in study.specs:
+        data = by_name.setdefault(spec.data.name, spec.data)
+        users.setdefault(data, {})[spec.cell.network] = None
+    for data, networks in users.items():
+        entry, builtin = study.datasets.get(data.name), BUILTINS.get(data.name)
+        if entry:
+            yield data.name, DataOrigin(entry.path or "synthetic", data.digest, {}, list(networks))
+        elif builtin:
+            downloads = {f"{file.mirrors[0]}{file.file}": file.sha256 for file in builtin.downloads}
+            yield data.name, DataOrigin("built in", data.digest, downloads, list(networks))

@@ -1,0 +1,1 @@
+"""`trainmark reproduce`: someone's results folder, run again here and compared."""

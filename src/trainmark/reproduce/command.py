@@ -1,0 +1,202 @@
+"""Read the folder, say what would run, ask, run it in a new study folder, and compare."""
+
+import filecmp
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import chdir
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from pydantic_core import to_jsonable_python
+
+from trainmark.analysis.labels import one_line
+from trainmark.analysis.load import load_results
+from trainmark.analysis.summary import Summary, summarise
+from trainmark.data.datasets import describe
+from trainmark.launch.process import stop_requests
+from trainmark.machine.hardware import probe
+from trainmark.machine.locks import host_lock
+from trainmark.recipe.contents import RecipeFolder
+from trainmark.reproduce.devices import absent_hardware, map_devices
+from trainmark.reproduce.earlier import measured_specs, needs_source, rebuilt_kit
+from trainmark.reproduce.kit import Kit, find_data, parse_pairs, private_datasets, read_kit
+from trainmark.reproduce.verdict import check, reproducible
+from trainmark.reproduce.view import page_html, terminal_lines
+from trainmark.spec.errors import UserError
+from trainmark.spec.files import write_atomically
+from trainmark.spec.paths import CONFIG_FILE, StudyFolder
+from trainmark.study.arguments import split_config
+from trainmark.study.config import Config, Device
+from trainmark.study.grid import known_name
+from trainmark.study.load import load_config, parse_overrides
+from trainmark.workflow.starter import RUN_COMMAND, start_folder
+
+PAGE = "reproduction.html"
+_HEADER = "# Written by `trainmark reproduce`, which writes it again each time.\n"
+
+
+@dataclass(frozen=True)
+class Request:
+    """The last four are as they were typed."""
+
+    folder: StudyFolder
+    into: Path
+    data: Sequence[str] = ()
+    devices: Sequence[str] = ()
+    sources: Sequence[str] = ()
+    arguments: Sequence[str] = ()
+
+
+def reproduce(request: Request, agrees: Callable[[], bool]) -> int:
+    """Returns the exit status. Nothing is written or run until the user `agrees`."""
+    into = request.into
+    _check_place(request)
+    original = summarise(load_results(request.folder))
+    kit, names = _kit(request, original)
+    print(*map(one_line, [*kit.notes, *kit.lacks]), *_what_would_run(kit, into), sep="\n")
+    if not agrees():
+        raise UserError("nothing was run. Read the files above, then answer y or add --yes.")
+    _set_up(kit, into)
+    files, pairs, others = split_config(request.arguments)
+    layers = [Path(file).absolute() for file in files]
+    with chdir(into), host_lock(exclusive=False):
+        config = load_config(layers, parse_overrides(pairs))
+        _check_data(kit, config)
+        name = kit.config["run"][0] + "-rehearsal" * config.rehearse
+        folder = StudyFolder(Path(config.results, name).expanduser().absolute())
+    if folder.root.resolve() == request.folder.root.resolve():
+        raise UserError("the new results would go into the original. Choose another `results`.")
+    options = [*(f"--configfile={file}" for file in layers), *(f"--config={p}" for p in pairs)]
+    if stopped_by := _run([*options, *others], into):
+        return 128 + stopped_by
+    if not folder.manifest.exists():
+        raise UserError("the study did not start, so there is nothing to compare.")
+    with host_lock(exclusive=False):
+        found = check(original, summarise(load_results(folder)), names, [*kit.notes, *kit.lacks])
+    write_atomically(into / PAGE, page_html(found, os.path.relpath(folder.report, into)))
+    print("", *terminal_lines(found), f"Page: {into / PAGE}", sep="\n")
+    return found.exit_status
+
+
+def _check_place(request: Request) -> None:
+    into, config = request.into, request.into / CONFIG_FILE
+    if into.exists() and not into.is_dir():
+        raise UserError(f"--into {into} is a file. Name a new folder.")
+    if request.folder.root.resolve().is_relative_to(into.resolve() / "results"):
+        raise UserError(f"--into {into} holds the original as its results. Name a new folder.")
+    is_ours = config.is_file() and config.read_bytes().startswith(_HEADER.encode())
+    if not is_ours and (config.exists() or (into / "Snakefile").exists()):
+        raise UserError(f"--into {into} is already a study folder. Name a new folder.")
+
+
+def _kit(request: Request, original: Summary) -> tuple[Kit, dict[str, str]]:
+    """With the new name of each profile."""
+    if not (rows := reproducible(original)):
+        raise UserError(f"{request.folder.root} has no cell that trainmark measured as ok.")
+    recipe = RecipeFolder(request.folder)
+    if recipe.root.exists():
+        parse_pairs("--source", request.sources, [])
+        kit = read_kit(recipe, request.into)
+    else:
+        own = [spec.cell.network for spec in measured_specs(original.results) if needs_source(spec)]
+        kit = rebuilt_kit(original.results, parse_pairs("--source", request.sources, own))
+    find_data(kit, parse_pairs("--data", request.data, private_datasets(kit)), request.into)
+    if {row.of.cell.network for row in rows} <= kit.left_out:
+        raise UserError(one_line(" ".join(["no cell can run here.", *kit.lacks])))
+    _leave_out(kit)
+    here = probe()
+    chosen = parse_pairs("--device", request.devices, kit.config.get("devices", {}))
+    names = map_devices(kit, {old: _own_profile(new) for old, new in chosen.items()}, here)
+    used = {row.of.cell.device for row in rows} & names.keys()
+    if not kit.config.get("rehearse"):
+        kit.notes += absent_hardware(kit, {old: names[old] for old in sorted(used)}, here)
+    return kit, names
+
+
+def _own_profile(name: str) -> Device:
+    profiles = load_config().devices
+    return profiles[known_name(name, profiles, "--device", "profile")]
+
+
+def _leave_out(kit: Kit) -> None:
+    if names := sorted(kit.left_out):
+        kit.study["exclude"] = [*kit.study.get("exclude", []), {"network": names}]
+        if set((kit.study.get("baseline") or {}).get("network", [])) & set(names):
+            del kit.study["baseline"]
+        kit.notes.append(f"These networks are left out, for what they lack: {', '.join(names)}.")
+
+
+def _what_would_run(kit: Kit, into: Path) -> Iterator[str]:
+    """Every setting that can name code is shown whole, whichever key it is under."""
+    config = kit.config
+    networks = {n: v for n, v in config.get("networks", {}).items() if n not in kit.left_out}
+    items = [f"the file {path} ({path.stat().st_size:,} bytes)" for path in kit.files.values()]
+    items += [f"network {name}: {_shown(entry)}" for name, entry in networks.items()]
+    items += [
+        f"dataset {name}: {_shown(entry)}"
+        for name, entry in config.get("datasets", {}).items()
+        if entry.get("path")
+    ]
+    items += [f"the image {d['image']}" for d in config["devices"].values() if "image" in d]
+    items += [f"images.{key}: {value}" for key, value in config.get("images", {}).items()]
+    items.append(f"the grid {_shown(kit.study['grid'])}")
+    where = "with no container" if config.get("runtime") == "host" else "in a container if it can"
+    yield one_line(f"This runs the study '{config['run'][0]}' in {into}, as you and {where}:")
+    yield from (f"  {one_line(item)}" for item in items)
+
+
+def _shown(settings: dict[str, object]) -> str:
+    return json.dumps(settings, ensure_ascii=False)
+
+
+def _set_up(kit: Kit, into: Path) -> None:
+    ours = {into / "Snakefile", into / CONFIG_FILE}
+    for place, source in kit.files.items():
+        target = into / place
+        if target in ours or (target.exists() and not filecmp.cmp(source, target, shallow=False)):
+            raise UserError(f"{target} would replace another file of that name. Remove it.")
+    try:
+        text = yaml.safe_dump(to_jsonable_python(kit.config), sort_keys=False)
+        write_atomically(into / CONFIG_FILE, _HEADER + text)
+        start_folder(into)
+        for place, source in kit.files.items():
+            if not (into / place).exists():
+                (into / place).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source, into / place)
+    except OSError as error:
+        raise UserError(f"{error.filename or into} cannot be written: {error.strerror}.") from error
+
+
+def _check_data(kit: Kit, config: Config) -> None:
+    for name in private_datasets(kit):
+        entry, origin = config.datasets[name], kit.datasets[name]
+        if set(origin.networks) <= kit.left_out:
+            continue
+        found = describe(name, entry, Path(config.cache).expanduser()).digest
+        if found != origin.sha256:
+            raise UserError(
+                f"{entry.path} is not the dataset '{name}' that was measured: its checksum is "
+                f"{found[:12]}, not {origin.sha256[:12]}. Add --data {name}=PATH for the right "
+                f"files, or --config datasets.{name}.KEY=VALUE if they are read otherwise."
+            )
+
+
+def _run(arguments: list[str], into: Path) -> int | None:
+    """Returns the signal that stopped it. A run that failed is left to the comparison."""
+    sys.stdout.flush()
+    with (
+        stop_requests() as requests,
+        subprocess.Popen([*RUN_COMMAND, *arguments], cwd=into) as process,
+    ):
+        # The terminal sends Ctrl-C to both processes, but `kill` reaches only this one.
+        signal.signal(
+            signal.SIGTERM, lambda number, _: (requests.append(number), process.terminate())
+        )
+        process.wait()
+    return requests[0] if requests else None
