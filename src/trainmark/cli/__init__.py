@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from trainmark import __version__
 from trainmark.cli import operators, reproducing
 from trainmark.cli.conventions import AsJson, plain_errors
 from trainmark.machine.locks import host_lock
@@ -19,8 +20,18 @@ app.add_typer(operators.commands)
 app.add_typer(reproducing.commands)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"trainmark {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
     """Find which device, batch size and settings train a network fastest."""
 
 
@@ -55,14 +66,28 @@ def plan(
 
 
 @app.command()
-def init(directory: Annotated[Path, typer.Argument()] = Path()) -> None:
+def init(
+    directory: Annotated[Path, typer.Argument()] = Path(),
+    template: Annotated[
+        str | None,
+        typer.Option(metavar="keras|torch|hub|script|slurm", help="Start from a small example."),
+    ] = None,
+) -> None:
     """Start a study folder: a Snakefile, a config and the profiles. Nothing is overwritten."""
     from trainmark.workflow.starter import start_folder
 
     with plain_errors():
-        for path, written in start_folder(directory).items():
+        for path, written in start_folder(directory, template).items():
             typer.echo(f"{'wrote' if written else 'kept '} {path}")
     typer.echo("Edit config/config.yaml there, then: trainmark plan && trainmark run")
+
+
+@app.command()
+def schema() -> None:
+    """Print the config's JSON Schema, with which an editor completes and checks it."""
+    from trainmark.workflow.schema import schema_text
+
+    typer.echo(schema_text(), nl=False)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

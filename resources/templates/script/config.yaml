@@ -1,0 +1,25 @@
+# yaml-language-server: $schema=schema.json
+# README.md beside this file explains every key. `trainmark plan` checks this file.
+# The example script needs PyTorch: pip install "trainmark[torch]"
+
+run: [mine]
+runtime: host # the script runs with the packages that are installed here
+
+# A device that this machine lacks is skipped.
+devices:
+  cpu: {kind: cpu}
+  gpu: {kind: gpu}
+
+networks:
+  # trainmark fills in each {placeholder} from the grid, and times the loop inside `timed`.
+  mine:
+    command: python train.py --batch {batch} --width {width}
+    args: {width: 256}
+
+studies:
+  mine:
+    description: Which device and batch size make my own training script fastest?
+    grid: {network: mine, device: [cpu, gpu], batch: [32, 128]}
+    baseline: {device: cpu, batch: 32}
+    steps: 200
+    repeats: 3

@@ -1,0 +1,27 @@
+# yaml-language-server: $schema=schema.json
+# README.md beside this file explains every key. `trainmark plan` checks this file.
+# This study needs PyTorch: pip install "trainmark[torch]"
+
+run: [mine]
+
+# A device that this machine lacks is skipped.
+devices:
+  cpu: {kind: cpu}
+  gpu: {kind: gpu}
+
+# To train on your own images, name their folder here and in the study's `dataset`:
+# datasets:
+#   photos: {path: photos, image_size: 32}
+
+networks:
+  mine: {source: model.py:build, args: {width: 16}}
+
+studies:
+  mine:
+    description: Which device and batch size train my PyTorch module fastest?
+    dataset: fashion-mnist-sample
+    grid: {network: mine, framework: torch, device: [cpu, gpu], batch: [32, 128]}
+    baseline: {device: cpu, batch: 32}
+    optimizer: {name: adam}
+    epochs: 3
+    repeats: 3
