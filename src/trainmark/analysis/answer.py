@@ -1,9 +1,9 @@
 """The study's answer in sentences: what trains each network fastest, and how sure that is."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from trainmark.analysis.findings import some_of
+from trainmark.analysis.findings import Finding, some_of, unmeasured
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.run import Run
 from trainmark.analysis.speedup import Rate, epoch_rate, speedup, throughput
@@ -59,6 +59,30 @@ def left_out(summary: Summary) -> list[str]:
             "Imported times are as their files give them, and may include evaluation and input."
         )
     return sentences
+
+
+def absent_hardware(summary: Summary) -> list[list[Row]]:
+    """The rows of each device on which every cell was skipped, or could not have run anyway."""
+    by_device = grouped((row.of.cell.device, row) for row in summary.rows)
+    return [
+        rows
+        for rows in by_device.values()
+        if not any(row.of.runs and row.of.status != "skipped" for row in rows)
+        and {row.of.status for row in rows} - {"unsupported"} == {"skipped"}
+    ]
+
+
+def not_measured(summary: Summary) -> tuple[list[str], list[Finding]]:
+    """A sentence for each absent device, and the other cells that are not ok."""
+    absent = absent_hardware(summary)
+    sentences = []
+    for rows in absent:
+        skipped = [row.of for row in rows if row.of.status == "skipped"]
+        reasons = " ".join(dict.fromkeys(of.reason for of in skipped))
+        sentences.append(f"Not run on {summary.labels.value(skipped[0], 'device')}: {reasons}")
+    hidden = {row.of for rows in absent for row in rows}
+    cells = [of for of in summary.results.cells if of not in hidden]
+    return sentences, unmeasured(replace(summary, results=replace(summary.results, cells=cells)))
 
 
 def _paragraphs(rows: list[Row], summary: Summary) -> Iterator[list[str]]:

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from trainmark.analysis.answer import answers, left_out
+from trainmark.analysis.answer import answers, left_out, not_measured
 from trainmark.analysis.evidence import EVIDENCE, observed
-from trainmark.analysis.findings import some_of, unmeasured, warnings_by_advice
+from trainmark.analysis.findings import some_of, warnings_by_advice
 from trainmark.analysis.grouping import distinct
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns
@@ -38,6 +38,7 @@ def page_template(name: str) -> Template:
 
 
 def report_html(summary: Summary, pictures: "list[Picture]") -> str:
+    absent, unmeasured = not_measured(summary)
     return page_template("report.html").render(
         manifest=summary.manifest,
         rehearsal=REHEARSAL if summary.manifest.rehearsal else None,
@@ -45,7 +46,8 @@ def report_html(summary: Summary, pictures: "list[Picture]") -> str:
         left_out=left_out(summary),
         problems=summary.results.problems,
         notes=summary.results.notes,
-        unmeasured=unmeasured(summary),
+        absent=absent,
+        unmeasured=unmeasured,
         warnings=warnings_by_advice(summary),
         pictures=pictures,
         table=summary_table(summary),

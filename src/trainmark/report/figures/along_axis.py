@@ -51,7 +51,7 @@ def draw_along_axis(
     line = "-" if x == "batch" else ""
     cut = False
     for ax, panel, found, scale in zip(axes, panels, values, quantity.scales(values), strict=True):
-        scale.apply(ax, "y", most_ticks=8, spare=_STRIP if gaps else 0)
+        scale.apply(ax, "y", most_ticks=6, spare=_STRIP if gaps else 0)
         cut |= any(map(scale.cuts, found))
         if not found:
             ax.set_yticks([])
@@ -79,7 +79,8 @@ def _draw_series(
 ) -> None:
     values = [(place, quantity.value(row)) for place, row in points]
     heights = [value.value if value else math.nan for _, value in values]
-    ax.plot([place for place, _ in values], heights, linestyle=line, **canvas.marker_style(look))
+    along = [place for place, _ in values]
+    ax.plot(along, heights, linestyle=line, clip_on=False, **canvas.marker_style(look))
     if whiskers := [(place, *scale.whisker(e)) for place, e in values if e and e.low is not None]:
         places, lows, highs = zip(*whiskers, strict=True)
         ax.vlines(places, lows, highs, color=look.colour, linewidth=0.8)

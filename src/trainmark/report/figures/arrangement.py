@@ -10,6 +10,15 @@ from trainmark.report.figures.canvas import LOOKS, NEUTRAL, Look
 from trainmark.spec.cell import AXES
 
 MOST_CATEGORIES = 8
+# By kind, and whether there are several replicas, so that all of a paper's studies look alike.
+_USUAL_COLOURS = {
+    ("gpu", False): LOOKS[0].colour,
+    ("gpu", True): LOOKS[1].colour,
+    ("tpu", False): LOOKS[2].colour,
+    ("tpu", True): LOOKS[2].colour,
+    ("cpu", False): LOOKS[4].colour,
+    ("cpu", True): LOOKS[5].colour,
+}
 
 
 @dataclass(frozen=True)
@@ -49,8 +58,20 @@ def arrange(summary: Summary) -> Arrangement:
         (axis for axis in wishes if axis and len(group(rows, [axis])) <= len(LOOKS)), None
     )
     others = sorted((axis for axis in varying if axis != colour), key=lambda axis: axis != panel)
-    levels = [level(alike[0].of, colour) for alike in group(rows, [colour])] if colour else []
-    return Arrangement(summary.labels, x, colour, others, dict(zip(levels, LOOKS, strict=False)))
+    return Arrangement(summary.labels, x, colour, others, _looks(rows, colour) if colour else {})
+
+
+def _looks(rows: list[Row], axis: str) -> dict[object, Look]:
+    firsts = {level(alike[0].of, axis): alike[0].of.shape for alike in group(rows, [axis])}
+    owners: dict[str, object] = {}
+    for name, shape in firsts.items() if axis == "device" else ():
+        owners.setdefault(_USUAL_COLOURS[shape.meant_kind, shape.total_replicas != 1], name)
+    usual = {name: colour for colour, name in owners.items()}
+    free = (look.colour for look in LOOKS if look.colour not in owners)
+    return {
+        name: look._replace(colour=usual.get(name) or next(free))
+        for name, look in zip(firsts, LOOKS, strict=False)
+    }
 
 
 def group(rows: Iterable[Row], axes: Sequence[str]) -> list[list[Row]]:

@@ -21,6 +21,7 @@ FONT_PT, SMALL_PT = 8.0, 7.0
 CHARACTER_IN = 0.062  # a generous mean for the small font
 LINE_IN = 0.125
 DPI, SCREEN_DPI = 200, 140
+_MOST_STACKED = 3
 GREY, PALE = "#555555", "#eeeeee"
 
 
@@ -100,10 +101,10 @@ def new_figure(width: float, height: float) -> Figure:
 
 
 def new_panels(
-    titles: Sequence[str], columns: int, x_label: str, y_label: str
+    titles: Sequence[str], columns: int, x_label: str, y_label: str, narrow: bool = False
 ) -> tuple[Figure, list[Axes]]:
     lines = math.ceil(len(titles) / columns)
-    width = COLUMN_IN if columns == 1 else PAGE_IN
+    width = COLUMN_IN if columns == 1 or narrow else PAGE_IN
     room = int((width / columns - 0.3) / CHARACTER_IN / 1.1)
     if max(map(len, titles)) > room and max(title.count(", ") for title in titles) == 1:
         parts = [title.split(", ") for title in titles]  # all alike, rather than only the long
@@ -111,7 +112,8 @@ def new_panels(
     else:
         titles = [wrapped(title, room) for title in titles]
     title_in = LINE_IN * max(title.count("\n") + 1 for title in titles)
-    figure = new_figure(width, lines * ((1.9 if columns < 4 else 1.35) + title_in) + 0.2)
+    is_low = columns >= 4 or (width == COLUMN_IN and len(titles) > 1)
+    figure = new_figure(width, lines * ((1.4 if is_low else 1.9) + title_in) + 0.2)
     grid = figure.add_gridspec(lines, columns)
     panels = [figure.add_subplot(grid[n]) for n in range(len(titles))]
     for n, (panel, title) in enumerate(zip(panels, titles, strict=True)):
@@ -120,12 +122,14 @@ def new_panels(
         if n + columns >= len(panels):
             panel.set_xlabel(wrapped(x_label, room + 4))
         if n % columns == 0:
-            panel.set_ylabel(wrapped(y_label, 23 if columns < 4 else 18))
+            panel.set_ylabel(wrapped(y_label, 18 if is_low else 23))
     return figure, panels
 
 
 def columns_for(panels: int, in_a_line: int, most: int) -> int:
-    """`in_a_line` panels belong side by side, if the page has room."""
+    """A few panels stand in one column. Of more, `in_a_line` belong side by side, if they fit."""
+    if panels <= _MOST_STACKED:
+        return 1
     if 1 < in_a_line <= most and panels % in_a_line == 0 and panels / in_a_line <= 4:
         return in_a_line
     return math.ceil(panels / math.ceil(panels / most))

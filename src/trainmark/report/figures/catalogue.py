@@ -8,6 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from trainmark.analysis.answer import absent_hardware
 from trainmark.analysis.evidence import observed
 from trainmark.analysis.findings import some_of
 from trainmark.analysis.labels import status_words
@@ -51,6 +52,8 @@ def pictures(summary: Summary, suffixes: Sequence[str]) -> list[Picture]:
 
 def drawings(summary: Summary, only: str | None = None) -> Iterator[Drawing]:
     """`only` saves the time to draw the figures that cannot have this name."""
+    absent = {row for rows in absent_hardware(summary) for row in rows}
+    summary = replace(summary, rows=[row for row in summary.rows if row not in absent])
     plan = arrange(summary)
     for draw, subject in FIGURES:
         if only is None or only.startswith(subject.name):
@@ -60,7 +63,8 @@ def drawings(summary: Summary, only: str | None = None) -> Iterator[Drawing]:
 def _named(subject: Any, metric: str) -> Any:
     """A figure of accuracy shows whatever the networks' metric is."""
     texts = {name: getattr(subject, name, "") for name in ("label", "y_label", "caption")}
-    return replace(subject, **{n: t.replace("accuracy", metric) for n, t in texts.items() if t})
+    named = replace(subject, **{n: t.replace("accuracy", metric) for n, t in texts.items() if t})
+    return named if "accuracy" in metric else replace(named, is_share=False)
 
 
 def possible_names() -> list[str]:
@@ -72,6 +76,7 @@ def _by_grid(quantity: Quantity, summary: Summary, plan: Arrangement) -> Iterato
     if plan.x is None:
         return _by_cell(quantity, summary, plan)
     panels = group(quantity.rows(summary.rows), [axis for axis in plan.others if axis != plan.x])
+    panels = [panel for panel in panels if any(map(quantity.tells, panel))]
     draw = partial(draw_along_axis, quantity=quantity, plan=plan, x=plan.x)
     return _pages(quantity, summary, panels, draw)
 
@@ -88,7 +93,8 @@ def _speedups(quantity: Quantity, summary: Summary, plan: Arrangement) -> Iterat
     if any(row.verdict not in (None, "baseline") for row in summary.rows):
         over = next(row.speedup.over for row in summary.rows if row.speedup)
         axes = [axis for axis in AXES if axis in summary.manifest.baseline]
-        label = f"Speed-up over {summary.labels.phrase(replace(over, variant=''), axes)}"
+        baseline = summary.labels.phrase(replace(over, variant=""), axes)
+        label = f"Speed-up over {baseline}"
         yield from _by_grid(replace(quantity, label=label), summary, plan)
 
 

@@ -20,6 +20,7 @@ from trainmark.report.figures.scales import needs_log, scale_between
 Column = Callable[[Record], Iterable[float | None]]
 Array = NDArray[np.float64]
 _MOST_POINTS = 400
+_MOST_IN_A_COLUMN = 6
 _BANDS = "Lines are means over the runs, as far as all of them went; bands span their range."
 
 
@@ -41,6 +42,7 @@ class Curves:
     y: Column
     x_may_be_log: bool = False
     y_may_be_log: bool = False
+    is_share: bool = False  # y cannot pass 1
 
     def supports(self, row: Row) -> bool:
         """One point makes no curve."""
@@ -82,6 +84,7 @@ ACCURACY_BY_EPOCH = Curves(
     f"Test accuracy after each epoch. {_BANDS}",
     _epochs,
     lambda record: record.history.val_accuracy,
+    is_share=True,
 )
 ACCURACY_BY_TIME = Curves(
     "learning-curves-time",
@@ -91,6 +94,7 @@ ACCURACY_BY_TIME = Curves(
     _elapsed_s,
     lambda record: record.history.val_accuracy,
     x_may_be_log=True,
+    is_share=True,
 )
 LOSS_BY_EPOCH = Curves(
     "loss-curves",
@@ -123,12 +127,16 @@ def draw_curves(
     rows = [row for panel in panels for row in panel]
     titles = [plan.labels.phrase(panel[0].of, plan.others) for panel in panels]
     columns = canvas.columns_for(len(panels), len(group(rows, plan.others[-1:])), most=5)
-    figure, axes = canvas.new_panels(titles, columns, curves.x_label, curves.y_label)
+    # As they share their y axis, two panels fit side by side in one column.
+    narrow = columns <= 2 and len(panels) <= _MOST_IN_A_COLUMN
+    figure, axes = canvas.new_panels(titles, columns, curves.x_label, curves.y_label, narrow)
+    crowded = figure.get_figwidth() / columns < 2
     lines = {row: line for row in rows if (line := curves.line(row)).x.size}
     targets = [target] if target is not None and bounded(target) is not None else []
     heights = [float(y) for line in lines.values() for y in (line.low.min(), line.high.max())]
     heights = [*heights, *targets] or [0.0]
     y_scale = scale_between(min(heights), max(heights), curves.y_may_be_log and needs_log(heights))
+    y_scale = y_scale.up_to_one() if curves.is_share else y_scale
     x_log = curves.x_may_be_log and any(
         needs_log(lines[row].x[-1] for row in panel if row in lines) for panel in panels
     )
@@ -138,7 +146,7 @@ def draw_curves(
             _draw_line(ax, line, look, order / len(drawn))
         ends = [float(x) for _, line in drawn for x in (line.x.min(), line.x.max())] or [0.0]
         x_scale = scale_between(min(ends), max(ends), x_log and min(ends) > 0, curves.x_may_be_log)
-        x_scale.apply(ax, "x", most_ticks=5 if columns > 3 else 7)
+        x_scale.apply(ax, "x", most_ticks=4 if crowded else 7)
         if not curves.x_may_be_log and max(ends) >= 2:
             ax.set_xticks(whole := [tick for tick in ax.get_xticks() if tick % 1 == 0])
             ax.set_xticklabels(f"{tick:,.0f}" for tick in whole)
@@ -160,6 +168,7 @@ def _draw_line(ax: Axes, line: Line, look: canvas.Look, phase: float) -> None:
         ax=ax,
         estimator=None,
         sort=False,
+        clip_on=False,
         linestyle=(0, look.dashes),
         markevery=(int(phase * every), every),
         markersize=4.5 - 3 * phase if every == 1 else 3,

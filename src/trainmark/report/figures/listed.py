@@ -13,7 +13,7 @@ from trainmark.stats.rounding import rounded_estimate
 
 MOST_LINES = 40
 _PITCH_IN = 0.16
-_LEAST_PLOT_IN = 1.6
+_LEAST_PLOT_IN = 1.2
 _LONGEST_NAME = 64
 
 
@@ -39,7 +39,7 @@ def draw_listed(
     values = [*measured.values(), *compiled.values()]
     (scale,) = quantity.scales([values])
     plot_in = width - characters * canvas.CHARACTER_IN
-    scale.apply(ax, "x", most_ticks=min(max(int(plot_in / 0.45), 4), 8))
+    scale.apply(ax, "x", most_ticks=min(max(int(plot_in / 0.45), 3), 8))
     ax.set(
         ylim=(len(lines) - 0.4, -0.6),
         yticks=[],

@@ -25,6 +25,7 @@ class Quantity:
     reference: float | None = None  # drawn as a line
     always_log: bool = False
     from_zero: bool = True
+    is_share: bool = False  # it cannot pass 1
 
     def value(self, row: Row) -> Estimate | None:
         """Only an ok cell has one to compare."""
@@ -36,6 +37,10 @@ class Quantity:
             return status_words(row.of.status)
         return None if self.read(row) else self.lacking(row)
 
+    def tells(self, row: Row) -> bool:
+        """A baseline's speed-up over itself does not, so a panel of those is not drawn."""
+        return self.name != SPEEDUP.name or row.verdict != "baseline"
+
     def rows(self, rows: list[Row]) -> list[Row]:
         """Those to draw or to mark; none if there is nothing but gaps."""
         shown = [row for row in rows if self.applies(row) and (self.value(row) or self.gap(row))]
@@ -46,12 +51,13 @@ class Quantity:
         wide = any(needs_log(estimate.value for estimate in panel) for panel in panels)
         log = self.always_log or (self.from_zero and wide)
         line = [Estimate(self.reference)] if self.reference else []
-        return [scale_for(panel + line or [Estimate(1)], log, self.from_zero) for panel in panels]
+        scales = (scale_for(panel + line or [Estimate(1)], log, self.from_zero) for panel in panels)
+        return [scale.up_to_one() if self.is_share else scale for scale in scales]
 
 
 def _could_scale(row: Row) -> bool:
     """A TPU is used whole, so nothing is missing if it has no single replica to compare with."""
-    return row.of.shape.kind != "tpu" and row.of.shape.total_replicas != 1
+    return row.of.shape.meant_kind != "tpu" and row.of.shape.total_replicas != 1
 
 
 def _exact(value: float | None) -> Estimate | None:
@@ -72,7 +78,7 @@ STEP_TIME = Quantity(
 )
 EPOCH_TIME = Quantity(
     "epoch-time",
-    "Time an epoch (s)",
+    "Time per epoch (s)",
     f"Time for one whole epoch, without compilation. {_INTERVALS}",
     lambda row: row.epoch_s,
 )
@@ -89,7 +95,7 @@ SPEEDUP = Quantity(
 )
 SCALING = Quantity(
     "scaling",
-    "Scaling efficiency",
+    "Scaling efficiency (1 is ideal)",
     "Speed-up over one replica of the same hardware, divided by the number of replicas; 1 is "
     f"ideal. Logical CPU replicas share the same cores, so they cannot reach it. {_INTERVALS}",
     lambda row: row.scaling.ratio if row.scaling else None,
@@ -103,6 +109,7 @@ ACCURACY = Quantity(
     "Final accuracy on the test split: the mean of the runs, with whiskers over their range.",
     lambda row: row.metric,
     from_zero=False,
+    is_share=True,
 )
 TIME_TO_TARGET = Quantity(
     "time-to-target",
@@ -120,7 +127,7 @@ MEMORY = Quantity(
 )
 ENERGY = Quantity(
     "energy",
-    "Energy (mJ a sample)",
+    "Energy per sample (mJ)",
     "Energy that the GPUs drew for each sample trained on.",
     lambda row: _exact(row.joules_per_sample and row.joules_per_sample * 1000),
     applies=lambda row: row.of.shape.kind == "gpu",

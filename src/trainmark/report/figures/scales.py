@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
@@ -15,6 +15,7 @@ _WHISKER_REACH = 2
 _MARGIN = 0.06
 # Of an accuracy. A tighter scale would make a few test samples look like a difference.
 _LEAST_SPAN = 0.04
+_PERCENT_FROM = 1.1
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Scale:
         if self.log:
             return float(self.low * (self.high / self.low) ** share)
         return self.low + (self.high - self.low) * share
+
+    def up_to_one(self) -> "Scale":
+        """For a share. One that was stored as a percentage is left alone."""
+        return replace(self, high=1.0) if self.low < 1 < self.high < _PERCENT_FROM else self
 
     def whisker(self, estimate: Estimate) -> tuple[float, float]:
         if estimate.low is None or estimate.high is None:
@@ -46,6 +51,7 @@ class Scale:
         axis.set_ticks(ticks, _tick_texts(ticks, self.log))
         axis.set_minor_locator(NullLocator())
         panel.set(**{f"{name}lim": (self.at(-spare / (1 - spare)), self.high)})
+        panel.spines["bottom" if name == "x" else "left"].set_bounds(self.low, self.high)
 
     def ticks(self, most: int) -> list[float]:
         """The finest round ones that fit."""
@@ -73,10 +79,11 @@ def needs_log(values: Iterable[float]) -> bool:
 def scale_between(low: float, high: float, log: bool, from_zero: bool = False) -> Scale:
     if from_zero and not log:
         return Scale(0, high * (1 + _MARGIN) or 1, log)
+    floor = 0.0 if low >= 0 else -math.inf
     if high - low <= 1e-3 * abs(high):
         low, high = (low / 1.2, high * 1.2) if log else (low - _step(low), high + _step(high))
     tight = Scale(low, high, log)
-    return Scale(tight.at(-_MARGIN), tight.at(1 + _MARGIN), log)
+    return Scale(max(tight.at(-_MARGIN), floor), tight.at(1 + _MARGIN), log)
 
 
 def scale_for(estimates: Sequence[Estimate], log: bool, from_zero: bool) -> Scale:
@@ -86,7 +93,8 @@ def scale_for(estimates: Sequence[Estimate], log: bool, from_zero: bool) -> Scal
     if log or from_zero:
         low, high = max(low, min(values) / _WHISKER_REACH), min(high, max(values) * _WHISKER_REACH)
     elif (lacking := _LEAST_SPAN - (high - low)) > 0:
-        low, high = low - lacking / 2, high + lacking / 2
+        low = max(low - lacking / 2, 0) if low >= 0 else low - lacking / 2
+        high = low + _LEAST_SPAN
     return scale_between(low, high, log, from_zero)
 
 

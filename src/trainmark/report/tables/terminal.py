@@ -8,7 +8,7 @@ from rich.measure import Measurement
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from trainmark.analysis.answer import answers
+from trainmark.analysis.answer import answers, not_measured
 from trainmark.analysis.findings import Finding, some_of, unmeasured, warnings_by_advice
 from trainmark.analysis.labels import one_line
 from trainmark.analysis.summary import Summary
@@ -52,7 +52,8 @@ def show_answer(summary: Summary, folder: StudyFolder) -> None:
         lines += table.notes
         if len(measured) > len(rows):
             lines.append(f"These are the first {len(rows)} of {len(measured)} measured cells.")
-    lines += _said(unmeasured(summary), _MOST_FINDINGS)
+    absent, others = not_measured(summary)
+    lines += [*map(one_line, absent), *_said(others, _MOST_FINDINGS)]
     warnings = warnings_by_advice(summary)
     for advice, findings in list(warnings.items())[:_MOST_FINDINGS]:
         lines.append(f"Warning: {_said(findings[:1], 1)[0]} {advice}".strip())
