@@ -27,7 +27,7 @@ def write_recipe(study: Study, config: Config) -> None:
     """It follows study.json, so it describes the cells that the tables show."""
     folder, needs = RecipeFolder(study.folder), _needs(study, config)
     places = Places(needs, _import_roots(study, config))
-    files, notes = {}, []
+    files, notes = {}, list[str]()
     requirements = config.images.requirements and absolute(config.images.requirements)
     for path, networks in needs.items():
         place = str(places.of(path))
@@ -109,7 +109,8 @@ def _own_config(
     settings = whole["studies"][name]
     named = {word.strip().lower() for word in _words(settings)}
     named |= {device.lower() for device in study.devices}
-    own = {"run": [name]} | {k: whole[k] for k in ("runtime", "rehearse", "trace") if k in whole}
+    own: dict[str, Any] = {"run": [name]}
+    own |= {key: whole[key] for key in ("runtime", "rehearse", "trace") if key in whole}
     for section in ("devices", "datasets", "networks"):
         own[section] = {key: v for key, v in whole.get(section, {}).items() if key.lower() in named}
     for network, entry in own["networks"].items():

@@ -32,7 +32,7 @@ from trainmark.spec.errors import UserError
 from trainmark.spec.files import write_atomically
 from trainmark.spec.paths import CONFIG_FILE, StudyFolder
 from trainmark.study.arguments import split_config
-from trainmark.study.config import Config, Device
+from trainmark.study.config import Config, Device, StudyConfig
 from trainmark.study.grid import known_name
 from trainmark.study.load import load_config, parse_overrides
 from trainmark.workflow.starter import RUN_COMMAND, start_folder
@@ -110,6 +110,11 @@ def _kit(request: Request, original: Summary) -> tuple[Kit, dict[str, str]]:
     if {row.of.cell.network for row in rows} <= kit.left_out:
         raise UserError(one_line(" ".join(["no cell can run here.", *kit.lacks])))
     _leave_out(kit)
+    # Lowering `repeats` afterwards leaves the further runs in the original's tables.
+    repeats = kit.study.get("repeats", StudyConfig.model_fields["repeats"].default)
+    measured = 1 + max(run.record.spec.repeat for row in rows for run in row.of.counted)
+    if isinstance(repeats, int) and measured > repeats:
+        kit.study["repeats"] = measured
     here = probe()
     chosen = parse_pairs("--device", request.devices, kit.config.get("devices", {}))
     names = map_devices(kit, {old: _own_profile(new) for old, new in chosen.items()}, here)
@@ -194,9 +199,12 @@ def _run(arguments: list[str], into: Path) -> int | None:
         stop_requests() as requests,
         subprocess.Popen([*RUN_COMMAND, *arguments], cwd=into) as process,
     ):
+
+        def pass_on(number: int, frame: object) -> None:
+            requests.append(number)
+            process.send_signal(number)
+
         # The terminal sends Ctrl-C to both processes, but `kill` reaches only this one.
-        signal.signal(
-            signal.SIGTERM, lambda number, _: (requests.append(number), process.terminate())
-        )
+        signal.signal(signal.SIGTERM, pass_on)
         process.wait()
     return requests[0] if requests else None

@@ -10,6 +10,7 @@ from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import bounded, metric_name
 from trainmark.records.record import Record
+from trainmark.spec.errors import counted
 
 # Relative gaps. The same CPU and software repeat a run almost to the bit. Anything else rounds
 # differently, and training makes the difference grow, at worst to what another seed would give.
@@ -52,7 +53,8 @@ def agreement(theirs: CellRuns, ours: CellRuns | None) -> Agreement:
     worst = max(gaps, key=lambda gap: (gap.fails, gap.size / gap.allowed))
     if worst.size <= worst.allowed:
         largest = max(gap.size for gap in gaps)
-        return Agreement("agrees", f"All {len(gaps)} values agree to {largest:.2%}.")
+        runs = f"{len(pairs)} of its {counted(len(theirs.counted), 'run')}"
+        return Agreement("agrees", f"The {len(gaps)} values of {runs} agree to {largest:.2%}.")
     if worst.fails:
         return Agreement("differs", worst.words)
     return Agreement("unknown", f"{worst.words} One run cannot show whether that is rounding.")

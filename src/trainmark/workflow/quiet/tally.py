@@ -73,5 +73,5 @@ def own_estimate(ticket: Ticket) -> str:
     with suppress(OSError), ticket.log.open("rb") as log:
         log.seek(max(log.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
         if found := re.search(rb"(about [\w:, ]+ left)\s*$", log.read()):
-            return found[1].decode()
+            return "" if found[1].endswith(b" 0:00:00 left") else found[1].decode()
     return ""
