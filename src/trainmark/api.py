@@ -60,7 +60,11 @@ class StudyResults:
     def history(self) -> pd.DataFrame:
         """One row for each epoch of each run."""
         # Or a device called 4090 would become a number, and one called NA would be lost.
-        texts = {name: str for name in self.runs if pd.api.types.is_string_dtype(self.runs[name])}
+        texts = {
+            name: str
+            for name in self.runs
+            if pd.api.types.is_string_dtype(self.runs[name].dropna())
+        }
         with TemporaryDirectory() as scratch:
             write_csv_files(self._summary, Path(scratch))
             path = Path(scratch, "history.csv")

@@ -23,13 +23,24 @@ def reaching(records, *accuracies):
     return [replace(r, history=replace(r.history, val_accuracy=list(accuracies))) for r in records]
 
 
-def test_it_names_the_best_its_lead_and_every_setting_not_clearly_slower(tmp_path):
+def test_it_names_a_clear_best_and_its_lead(tmp_path):
+    records = make_runs([20, 20, 20]) + make_runs([10, 10, 10], device="gpu")
+    text = answer(tmp_path, records, baseline={"device": "cpu"})
+    assert text.startswith(
+        "The best throughput is 3,200 samples/s [3,200, 3,200], with gpu, batch 32."
+    )
+    assert "2.00\u00d7 [2.00, 2.00] the speed of its baseline, cpu, batch 32." in text
+    assert "Every other setting with such a time is clearly slower." in text
+
+
+def test_a_tie_is_said_first_and_crowns_no_setting(tmp_path):
     records = make_runs([20, 20, 20]) + make_runs([10, 10, 10], device="gpu")
     records += make_runs([9, 13, 11], device="tpu")
-    text = answer(tmp_path, records, baseline={"device": "cpu"})
-    assert "best throughput is 3,200 samples/s [3,200, 3,200], with gpu, batch 32." in text
-    assert "2.00\u00d7 [2.00, 2.00] the speed of its baseline, cpu, batch 32." in text
-    assert text.endswith("Not clearly slower: tpu, batch 32.")
+    text = answer(tmp_path, records, baseline={"device": "tpu"})
+    assert text.startswith("2 settings tie for the best throughput: gpu, batch 32; tpu, batch 32.")
+    assert "3,200 samples/s [3,200, 3,200] with gpu, batch 32" in text
+    assert text.endswith("is clearly slower than gpu, batch 32.")
+    assert "\u00d7" not in text
 
 
 def test_the_best_time_to_target_is_told_apart_from_the_best_throughput(tmp_path):

@@ -1,6 +1,7 @@
 """Storing a study's config, source files, locks and the origins of its data beside its records."""
 
 import hashlib
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -20,6 +21,7 @@ from trainmark.study.study import Study
 from trainmark.text import decode_text
 
 MOST_FILE_MB = 100
+_OF_A_TOKENIZER = {".json", ".txt", ".model"}
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -42,6 +44,7 @@ def write_recipe(study: Study, config: Config) -> None:
             continue
         files[place] = SourceFile(hashlib.sha256(content).hexdigest(), networks)
         _keep(folder.files / place, content)
+        shutil.copymode(path, folder.files / place)  # a command may be an executable script
     own = _own_config(study, config, places, needs)
     _keep(folder.config, _cleaned(yaml.safe_dump(own, sort_keys=False), "config.yaml", notes))
     contents = Contents(datasets=dict(_origins(study)), files=files, notes=notes)
@@ -81,9 +84,9 @@ def _needs(study: Study, config: Config) -> dict[Path, list[str]]:
     needs: dict[Path, list[str]] = {}
     pairs = [(network, file) for network, files in study.files.items() for file in files]
     for name, origin in _origins(study):
-        entry = study.datasets[name]
-        if (tokenizer := getattr(entry, "tokenizer", None)) and absolute(tokenizer).exists():
-            inside = [absolute(tokenizer), *absolute(tokenizer).rglob("*")]
+        if (entry := study.datasets[name]) and entry.tokenizer:
+            local = absolute(entry.tokenizer)
+            inside = [local, *(file for file in local.glob("*") if file.suffix in _OF_A_TOKENIZER)]
             pairs += [(n, file) for file in inside if file.is_file() for n in origin.networks]
     for network, file in pairs:
         if not _INSTALLED & set(file.parts):

@@ -18,10 +18,10 @@ from pydantic_core import to_jsonable_python
 from trainmark.analysis.labels import one_line
 from trainmark.analysis.load import load_results
 from trainmark.analysis.summary import Summary, summarise
-from trainmark.data.datasets import describe
 from trainmark.launch.process import stop_requests
 from trainmark.machine.hardware import probe
 from trainmark.machine.locks import host_lock
+from trainmark.plan.resolve import resolve_studies
 from trainmark.recipe.contents import RecipeFolder
 from trainmark.reproduce.devices import absent_hardware, map_devices
 from trainmark.reproduce.earlier import measured_specs, needs_source, rebuilt_kit
@@ -32,9 +32,10 @@ from trainmark.spec.errors import UserError
 from trainmark.spec.files import write_atomically
 from trainmark.spec.paths import CONFIG_FILE, StudyFolder
 from trainmark.study.arguments import split_config
-from trainmark.study.config import Config, Device, StudyConfig
+from trainmark.study.config import Device, StudyConfig
 from trainmark.study.grid import known_name
 from trainmark.study.load import load_config, parse_overrides
+from trainmark.study.study import Study
 from trainmark.workflow.starter import RUN_COMMAND, start_folder
 
 PAGE = "reproduction.html"
@@ -66,10 +67,11 @@ def reproduce(request: Request, agrees: Callable[[], bool]) -> int:
     files, pairs, others = split_config(request.arguments)
     layers = [Path(file).absolute() for file in files]
     with chdir(into), host_lock(exclusive=False):
-        config = load_config(layers, parse_overrides(pairs))
-        _check_data(kit, config)
-        name = kit.config["run"][0] + "-rehearsal" * config.rehearse
-        folder = StudyFolder(Path(config.results, name).expanduser().absolute())
+        study = resolve_studies(load_config(layers, parse_overrides(pairs)))[0]
+        folder = StudyFolder(study.folder.root.absolute())
+    _check_data(kit, study)
+    if study.specs[0].rehearsal != original.manifest.rehearsal:
+        raise UserError("a rehearsal and a full study cannot be compared. Leave `rehearse` out.")
     if folder.root.resolve() == request.folder.root.resolve():
         raise UserError("the new results would go into the original. Choose another `results`.")
     options = [*(f"--configfile={file}" for file in layers), *(f"--config={p}" for p in pairs)]
@@ -178,18 +180,16 @@ def _set_up(kit: Kit, into: Path) -> None:
         raise UserError(f"{error.filename or into} cannot be written: {error.strerror}.") from error
 
 
-def _check_data(kit: Kit, config: Config) -> None:
-    for name in private_datasets(kit):
-        entry, origin = config.datasets[name], kit.datasets[name]
-        if set(origin.networks) <= kit.left_out:
-            continue
-        found = describe(name, entry, Path(config.cache).expanduser()).digest
-        if found != origin.sha256:
-            raise UserError(
-                f"{entry.path} is not the dataset '{name}' that was measured: its checksum is "
-                f"{found[:12]}, not {origin.sha256[:12]}. Add --data {name}=PATH for the right "
-                f"files, or --config datasets.{name}.KEY=VALUE if they are read otherwise."
-            )
+def _check_data(kit: Kit, study: Study) -> None:
+    here = {spec.cell.network: spec.data.digest for spec in study.specs}
+    for name, origins in private_datasets(kit).items():
+        for origin in origins:
+            for found in {here[n] for n in origin.networks if n in here} - {origin.sha256}:
+                raise UserError(
+                    f"these files are not the dataset '{name}' that was measured: their checksum "
+                    f"is {found[:12]}, not {origin.sha256[:12]}. Add --data {name}=PATH for the "
+                    f"right files, or --config datasets.{name}.KEY=VALUE to read them otherwise."
+                )
 
 
 def _run(arguments: list[str], into: Path) -> int | None:

@@ -13,7 +13,7 @@ from trainmark.recipe.contents import DataOrigin
 from trainmark.recipe.places import Places, absolute
 from trainmark.reproduce.kit import Kit
 from trainmark.sections import Dataset
-from trainmark.spec.cell import AXES, Cell
+from trainmark.spec.cell import FIRST_AXES, Cell
 from trainmark.spec.errors import UserError
 from trainmark.spec.run import DataSpec, RunSpec
 from trainmark.study.config import Device, Network, StudyConfig
@@ -39,6 +39,8 @@ def rebuilt_kit(results: Results, sources: Mapping[str, str]) -> Kit:
     manifest, specs = results.manifest, measured_specs(results)
     if manifest.rehearsal:
         raise UserError("the folder is a rehearsal with no recipe. Reproduce the full study.")
+    if any(spec.least_format > 1 for spec in specs):
+        raise UserError("the folder's recipe/ is missing. Ask for the whole folder.")
     if any(spec.training != specs[0].training or spec.seed != specs[0].seed for spec in specs):
         raise UserError("the folder has no recipe, and its records are of several studies.")
     config: dict[str, Any] = {"run": [manifest.name], "datasets": {}, "networks": {}}
@@ -64,9 +66,9 @@ def rebuilt_kit(results: Results, sources: Mapping[str, str]) -> Kit:
         "figures": asdict(manifest.layout),
     }
     cells = [spec.cell for spec in specs]
-    study["grid"] = {axis: list(dict.fromkeys(getattr(c, axis) for c in cells)) for axis in AXES}
+    study["grid"] = {axis: list(dict.fromkeys(c.value(axis) for c in cells)) for axis in FIRST_AXES}
     study["exclude"] = _gaps(study, config["devices"], cells)
-    if any(all(getattr(c, a, None) == v for a, v in manifest.baseline.items()) for c in cells):
+    if any(all(c.levels.get(a) == v for a, v in manifest.baseline.items()) for c in cells):
         study["baseline"] = {axis: [value] for axis, value in manifest.baseline.items()}
     config["studies"] = {manifest.name: study}
     return kit
@@ -81,7 +83,7 @@ def _gaps(study: dict[str, Any], devices: dict[str, Any], cells: list[Cell]) -> 
     profiles = {name: Device.model_validate(device) for name, device in devices.items()}
     whole = expand(StudyConfig.model_validate(study), profiles, study["grid"]["network"]).cells
     absent = [cell for cell in whole if cell not in set(cells)]
-    return [{axis: [getattr(cell, axis)] for axis in AXES} for cell in absent]
+    return [{axis: [cell.value(axis)] for axis in FIRST_AXES} for cell in absent]
 
 
 def _add_network(kit: Kit, name: str, spec: RunSpec, file: str | None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from trainmark.analysis.grouping import grouped
 from trainmark.recipe.contents import Contents, DataOrigin, RecipeFolder, SourceFile
 from trainmark.records.read import read_versioned
 from trainmark.spec.errors import UserError
@@ -92,14 +93,17 @@ def parse_pairs(option: str, pairs: Iterable[str], known: Iterable[str]) -> dict
     return given
 
 
-def private_datasets(kit: Kit) -> list[str]:
-    return [name for name in kit.datasets if "path" in kit.config.get("datasets", {}).get(name, {})]
+def private_datasets(kit: Kit) -> dict[str, list[DataOrigin]]:
+    """By the config's name. Text has an origin for each tokenizer, named as `corpus (gpt2)`."""
+    origins = grouped((name.partition(" (")[0], each) for name, each in kit.datasets.items())
+    entries = kit.config.get("datasets", {})
+    return {name: origins[name] for name in origins if "path" in entries.get(name, {})}
 
 
 def find_data(kit: Kit, given: Mapping[str, str], into: Path) -> None:
     """Point each private dataset to its files here, or note that they are missing."""
-    for name in private_datasets(kit):
-        entry, origin = kit.config["datasets"][name], kit.datasets[name]
+    for name, origins in private_datasets(kit).items():
+        entry = kit.config["datasets"][name]
         if name in given and not Path(given[name]).expanduser().exists():
             raise UserError(f"--data {name}: there is no file or folder {given[name]}.")
         if found := next(_places(given.get(name), entry["path"], into), None):
@@ -108,9 +112,9 @@ def find_data(kit: Kit, given: Mapping[str, str], into: Path) -> None:
         was_at = f"came from {entry['path']} and " if entry["path"] else ""
         lack = (
             f"The dataset '{name}' is not here. It {was_at}has the checksum "
-            f"{origin.sha256[:12]}. Ask for it, and add --data {name}=PATH."
+            f"{origins[0].sha256[:12]}. Ask for it, and add --data {name}=PATH."
         )
-        kit.lacks[lack] = origin.networks
+        kit.lacks[lack] = [network for origin in origins for network in origin.networks]
 
 
 def _places(given: str | None, written: str, into: Path) -> Iterator[Path]:

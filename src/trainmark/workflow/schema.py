@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from trainmark.spec.cell import DOTTED
 from trainmark.spec.paths import ASSETS
 from trainmark.study.config import Config
 
@@ -29,7 +30,8 @@ def schema_text() -> str:
             part["properties"][key] = _as_people_write(rule)
             if meaning := meanings.get((_HEADINGS.get(name, ""), key)):
                 part["properties"][key]["description"] = meaning
-    parts["Selector"]["patternProperties"] = {r"^\w+\.": {}}  # a dotted axis
+    dotted = {rf"^({'|'.join(DOTTED)})(\.|$)": True}
+    parts["Selector"] |= {"patternProperties": dotted, "additionalProperties": False}
     optimizer = parts["OptimizerConfig"]
     schema["$defs"]["OptimizerConfig"] = {"anyOf": [optimizer, optimizer["properties"]["name"]]}
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

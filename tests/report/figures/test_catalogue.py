@@ -1,15 +1,18 @@
+import re
 from dataclasses import replace
-from itertools import combinations, product
+from itertools import chain, combinations, product
 
 import numpy as np
 import pytest
 from matplotlib.text import Text
 from support.grids import grid_with_gaps, kernel_grid, small_grid
-from support.records import make_fingerprint, make_imported, make_record, make_study
+from support.records import make_entry, make_fingerprint, make_imported, make_record, make_study
 
+from trainmark import load
 from trainmark.analysis.load import load_results
 from trainmark.analysis.summary import summarise
 from trainmark.records.manifest import Layout
+from trainmark.records.record import Machine
 from trainmark.report.figures import catalogue
 from trainmark.report.figures.canvas import (
     COLUMN_IN,
@@ -22,6 +25,7 @@ from trainmark.report.figures.canvas import (
 from trainmark.report.figures.catalogue import drawings
 from trainmark.report.figures.quantities import Quantity
 from trainmark.report.outputs import render
+from trainmark.spec.run import Shape
 
 
 def draw(folder, only=None):
@@ -117,7 +121,68 @@ def test_a_wide_range_gets_a_log_axis(gaps, kernels):
 def test_the_kernel_that_ran_stands_beside_its_step_time(kernels):
     shown = words(kernels["kernels"])
     assert sum(text.endswith("(ran block)") for text in shown) == 3
-    assert (shown.count("skipped"), shown.count("unsupported")) == (9, 3)
+    assert shown.count("unsupported") == 3
+
+
+def test_hardware_that_was_skipped_everywhere_is_in_no_figure(kernels):
+    assert not re.search("skipped|gpu", " ".join(chain(*map(words, kernels.values()))), re.I)
+
+
+def test_a_device_that_ran_some_cells_keeps_the_marks_of_those_it_skipped(tmp_path):
+    records = [make_record(device="gpu", batch=32), make_record(), make_record(batch=64)]
+    skipped = make_entry("skipped", "Too old.", device="gpu", batch=64)
+    assert "skipped" in words(draw(make_study(tmp_path, records, [skipped]), only=1)["throughput"])
+
+
+def test_a_kind_of_device_has_one_colour_in_every_study(tmp_path):
+    def colour_of_gpu(*devices):
+        records = [make_record(device=d, batch=batch) for d in devices for batch in (32, 64)]
+        [legend] = draw(make_study(tmp_path / devices[0], records), only=1)["throughput"].legends
+        return legend.legend_handles[devices.index("gpu")].get_color()
+
+    assert colour_of_gpu("cpu", "gpu") == colour_of_gpu("gpu", "tpu")
+
+
+@pytest.mark.parametrize("accuracy", [0.0, 1.0])
+def test_an_axis_of_accuracy_stays_between_0_and_1(tmp_path, accuracy):
+    history = replace(make_record().history, val_accuracy=[accuracy] * 3)
+    folder = make_study(tmp_path, [make_record(batch=b, history=history) for b in (32, 64)])
+    for name in "accuracy", "learning-curves":
+        low, high = load(folder.root).figure(name).axes[0].get_ylim()
+        assert 0 <= low <= accuracy <= high <= 1
+
+
+def test_a_rehearsals_stand_in_for_a_tpu_lacks_no_baseline(tmp_path):
+    def stand_in(device, kind, replicas, **axes):
+        record = make_record(device=device, **axes)
+        shape = Shape("cpu", replicas, stands_in_for=kind)
+        return replace(record, spec=replace(record.spec, shape=shape), machine=Machine("CPU"))
+
+    records = [stand_in("gpu", "gpu", 1), stand_in("multigpu", "gpu", 2)]
+    folder = make_study(tmp_path, [*records, stand_in("tpu", "tpu", 2, jit=True)], rehearsal=True)
+    assert "no baseline" not in words(load(folder.root).figure("scaling"))
+
+
+def test_a_panel_that_would_hold_only_baselines_is_not_drawn(tmp_path):
+    records = [
+        make_record(device=device, batch=batch, jit=jit)
+        for device, batch, jit in product(("cpu", "gpu"), (32, 64), (False, True))
+    ]
+    figure = load(make_study(tmp_path, records, baseline={"jit": False}).root).figure("speedup")
+    assert [ax.get_title() for ax in figure.axes] == ["JIT on"]
+    assert figure.get_figwidth() == COLUMN_IN
+
+
+def test_a_dotted_axis_can_take_the_colour_and_be_the_baseline(tmp_path):
+    def with_width(record, width):
+        cell = record.spec.cell.moved({"args.width": width})
+        return replace(record, spec=replace(record.spec, cell=cell))
+
+    records = [with_width(make_record(batch=b), w) for b, w in product((32, 64), (8, 16))]
+    folder = make_study(tmp_path, records, baseline={"args.width": 8})
+    shown = " ".join(words(load(folder.root).figure("speedup"))).replace("\n", " ")
+    assert shown.startswith("width 8 width 16")
+    assert "Speed-up over width 8" in shown
 
 
 def test_every_figure_of_a_rehearsal_says_so_and_no_other_does(gaps, kernels):

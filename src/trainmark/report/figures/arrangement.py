@@ -7,7 +7,7 @@ from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import Labels, level
 from trainmark.analysis.summary import Row, Summary
 from trainmark.report.figures.canvas import LOOKS, NEUTRAL, Look
-from trainmark.spec.cell import AXES
+from trainmark.spec.cell import axes_of
 
 MOST_CATEGORIES = 8
 # By kind, and whether there are several replicas, so that all of a paper's studies look alike.
@@ -41,7 +41,8 @@ class Arrangement:
 
 def arrange(summary: Summary) -> Arrangement:
     rows, varying, layout = summary.rows, summary.labels.varying, summary.manifest.layout
-    x, colour, panel = (a if a in AXES else None for a in (layout.x, layout.colour, layout.panel))
+    axes = axes_of(row.of.cell for row in rows)
+    x, colour, panel = (a if a in axes else None for a in (layout.x, layout.colour, layout.panel))
     if x is None and "batch" not in (colour, panel) and _sweeps_batch(rows):
         x = "batch"
     if x and x != "batch" and len(group(rows, [x])) > MOST_CATEGORIES:
@@ -49,7 +50,7 @@ def arrange(summary: Summary) -> Arrangement:
     # Networks differ too much to share a panel, so they take the colour last.
     # In a list, neighbours differ by their colour, so that goes to what the study compares.
     compared = [] if x else list(summary.manifest.baseline)
-    preferred = [*compared, "device", *summary.manifest.baseline, *AXES[3:], "batch"]
+    preferred = [*compared, "device", *summary.manifest.baseline, *axes[3:], "batch"]
     free = [axis for axis in preferred if axis in varying and axis != panel]
     wishes = [colour, *sorted(free, key=lambda axis: axis == x)]
     if varying == ["network"]:

@@ -20,7 +20,7 @@ from trainmark.report.figures.canvas import Drawing, encode, paper_style
 from trainmark.report.figures.curves import Curves, draw_curves
 from trainmark.report.figures.listed import MOST_LINES, draw_listed, in_listed_order
 from trainmark.report.figures.quantities import Quantity
-from trainmark.spec.cell import AXES
+from trainmark.spec.cell import axes_of
 
 # A figure continues over a few pages. A large grid is read from its tables, and gets one page of
 # a few panels, so the time to draw stays bounded.
@@ -92,7 +92,7 @@ def _by_cell(
 def _speedups(quantity: Quantity, summary: Summary, plan: Arrangement) -> Iterator[Drawing]:
     if any(row.verdict not in (None, "baseline") for row in summary.rows):
         over = next(row.speedup.over for row in summary.rows if row.speedup)
-        axes = [axis for axis in AXES if axis in summary.manifest.baseline]
+        axes = [axis for axis in axes_of([over.cell]) if axis in summary.manifest.baseline]
         baseline = summary.labels.phrase(replace(over, variant=""), axes)
         label = f"Speed-up over {baseline}"
         yield from _by_grid(replace(quantity, label=label), summary, plan)
@@ -154,6 +154,7 @@ def _page_name(name: str, page: int) -> str:
 # How each is drawn, and what of. The report shows them in this order.
 FIGURES: list[tuple[Callable[..., Iterator[Drawing]], Quantity | Curves]] = [
     (_by_grid, quantities.THROUGHPUT),
+    (_by_grid, quantities.TOKENS),
     (_speedups, quantities.SPEEDUP),
     (_by_grid, quantities.STEP_TIME),
     (_kernels, quantities.KERNELS),

@@ -70,6 +70,12 @@ THROUGHPUT = Quantity(
     f"Training throughput; higher is better. {_INTERVALS}",
     lambda row: row.samples_per_s,
 )
+TOKENS = Quantity(
+    "tokens",
+    "Throughput (tokens/s)",
+    f"Tokens trained on in a second; higher is better. {_INTERVALS}",
+    lambda row: row.tokens_per_s,
+)
 STEP_TIME = Quantity(
     "step-time",
     "Step time (ms)",
