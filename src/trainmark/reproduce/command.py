@@ -25,7 +25,14 @@ from trainmark.plan.resolve import resolve_studies
 from trainmark.recipe.contents import RecipeFolder
 from trainmark.reproduce.devices import absent_hardware, map_devices
 from trainmark.reproduce.earlier import measured_specs, needs_source, rebuilt_kit
-from trainmark.reproduce.kit import Kit, find_data, parse_pairs, private_datasets, read_kit
+from trainmark.reproduce.kit import (
+    Kit,
+    find_data,
+    keep_networks,
+    parse_pairs,
+    private_datasets,
+    read_kit,
+)
 from trainmark.reproduce.verdict import check, reproducible
 from trainmark.reproduce.view import page_html, terminal_lines
 from trainmark.spec.errors import UserError
@@ -111,7 +118,7 @@ def _kit(request: Request, original: Summary) -> tuple[Kit, dict[str, str]]:
     find_data(kit, parse_pairs("--data", request.data, private_datasets(kit)), request.into)
     if {row.of.cell.network for row in rows} <= kit.left_out:
         raise UserError(one_line(" ".join(["no cell can run here.", *kit.lacks])))
-    _leave_out(kit)
+    keep_networks(kit, {row.of.cell.network for row in original.rows} - kit.left_out)
     # Lowering `repeats` afterwards leaves the further runs in the original's tables.
     repeats = kit.study.get("repeats", StudyConfig.model_fields["repeats"].default)
     measured = 1 + max(run.record.spec.repeat for row in rows for run in row.of.counted)
@@ -129,14 +136,6 @@ def _kit(request: Request, original: Summary) -> tuple[Kit, dict[str, str]]:
 def _own_profile(name: str) -> Device:
     profiles = load_config().devices
     return profiles[known_name(name, profiles, "--device", "profile")]
-
-
-def _leave_out(kit: Kit) -> None:
-    if names := sorted(kit.left_out):
-        kit.study["exclude"] = [*kit.study.get("exclude", []), {"network": names}]
-        if set((kit.study.get("baseline") or {}).get("network", [])) & set(names):
-            del kit.study["baseline"]
-        kit.notes.append(f"These networks are left out, for what they lack: {', '.join(names)}.")
 
 
 def _what_would_run(kit: Kit, into: Path) -> Iterator[str]:

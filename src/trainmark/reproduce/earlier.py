@@ -96,7 +96,7 @@ def _add_network(kit: Kit, name: str, spec: RunSpec, file: str | None) -> None:
             kit.config["networks"][name] = {"source": source, **entry}
         return
     source = str(file) if network.saved else f"{file}:{network.function}"
-    kit.config["networks"][name] = {"source": source, **entry}
+    kit.config["networks"][name] = {"source": source if file else name, **entry}
     if file is None:
         lack = f"The source of network '{name}' is not here. Ask for it, and add --source {name}="
         kit.lacks[lack + ("FILE.keras." if network.saved else "FILE.py.")] = [name]

@@ -80,6 +80,19 @@ def _add_file(kit: Kit, folder: RecipeFolder, place: str, file: SourceFile, into
         kit.notes.append(f"{place} is not the file that was measured: its checksum differs.")
 
 
+def keep_networks(kit: Kit, names: set[str]) -> None:
+    """The others leave the grid, as even an excluded network must have its files."""
+    study, kept = kit.study, {name.lower() for name in names}
+    for selector in [study["grid"], *study.get("exclude", []), study.get("baseline") or {}]:
+        if "network" in selector:
+            selector["network"] = [name for name in selector["network"] if name.lower() in kept]
+    study["exclude"] = [rule for rule in study.get("exclude", []) if rule.get("network") != []]
+    if (study.get("baseline") or {}).get("network") == []:
+        del study["baseline"]
+    if lacking := ", ".join(sorted(kit.left_out)):
+        kit.notes.append(f"These networks are left out, for what they lack: {lacking}.")
+
+
 def parse_pairs(option: str, pairs: Iterable[str], known: Iterable[str]) -> dict[str, str]:
     """Such as `--data photos=~/photos`."""
     given, names = {}, list(known)

@@ -126,6 +126,7 @@ def test_the_kernel_that_ran_stands_beside_its_step_time(kernels):
 
 def test_hardware_that_was_skipped_everywhere_is_in_no_figure(kernels):
     assert not re.search("skipped|gpu", " ".join(chain(*map(words, kernels.values()))), re.I)
+    assert all("cpu" in " ".join(words(figure)) for figure in kernels.values())
 
 
 def test_a_device_that_ran_some_cells_keeps_the_marks_of_those_it_skipped(tmp_path):

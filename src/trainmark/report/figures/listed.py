@@ -77,10 +77,12 @@ def _lines(rows: Sequence[Row], plan: Arrangement) -> list[tuple[str, Row | None
     """Headings have no row. Under one, a name holds only what tells its cells apart."""
     heading = plan.others[:1] if len(group(rows, plan.others[:1])) < len(rows) else []
     axes = [axis for axis in (*plan.others, plan.colour) if axis and axis not in heading]
+    # A study of several devices must say which it shows, even if only one is left.
+    alone = "device" in axes and plan.colour != "device" and len(group(rows, ["device"])) == 1
     lines: list[tuple[str, Row | None]] = []
     for section in group(rows, heading):
-        if heading:
-            lines.append((plan.labels.phrase(section[0].of, heading), None))
+        if heading or alone:
+            lines.append((plan.labels.phrase(section[0].of, heading + ["device"] * alone), None))
         telling = [
             axis
             for axis in axes
