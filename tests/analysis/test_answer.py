@@ -38,7 +38,7 @@ def test_a_tie_is_said_first_and_crowns_no_setting(tmp_path):
     records += make_runs([9, 13, 11], device="tpu")
     text = answer(tmp_path, records, baseline={"device": "tpu"})
     assert text.startswith("2 settings tie for the best throughput: gpu, batch 32; tpu, batch 32.")
-    assert "3,200 samples/s [3,200, 3,200] with gpu, batch 32" in text
+    assert "from 3,200 samples/s [3,200, 3,200] to 2,900 samples/s [" in text
     assert text.endswith("is clearly slower than gpu, batch 32.")
     assert "\u00d7" not in text
 

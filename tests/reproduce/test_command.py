@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 from trainmark.cli import app
 from trainmark.plan.resolve import resolve_studies
+from trainmark.recipe import write
 from trainmark.recipe.write import write_locks, write_recipe
 from trainmark.records.manifest import read_manifest, write_manifest
 from trainmark.reproduce import command
@@ -115,7 +116,18 @@ def test_no_secret_reaches_the_folder_and_what_is_withheld_is_named(author, set_
     stored = b"".join(path.read_bytes() for path in theirs.glob("recipe/**/*") if path.is_file())
     assert [secret for secret in (b"hunter2", b"hf_0123") if secret in stored] == []
     assert "\nnumpy==" in (theirs / "recipe/locks/host.txt").read_text()
-    assert "lacks the file .env, as it may hold a secret" in set_up(theirs)[0]
+    assert "lacks .env, hp.json (may hold a secret)" in set_up(theirs)[0]
+
+
+def test_a_file_too_large_to_keep_can_be_supplied(author, set_up, monkeypatch):
+    monkeypatch.setattr(write, "MOST_MB", 0.01)
+    (author.root / "table.bin").write_bytes(bytes(20_000))
+    own = {"source": "model.py", "files": "table.bin"}
+    theirs = published(author.configure(OWN, networks={"own": own}))
+    assert "lacks table.bin (over 0.01 MB in all)" in set_up(theirs)[0]
+    Path("again").mkdir()
+    shutil.copy(author.root / "table.bin", "again")
+    assert {spec.key for spec in set_up(theirs)[1].specs} == keys(theirs)
 
 
 def test_a_private_dataset_is_asked_for_and_must_have_its_checksum(author, set_up):

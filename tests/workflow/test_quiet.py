@@ -74,10 +74,11 @@ def test_six_runs_with_many_warnings_take_at_most_40_lines(tmp_path, capsys):
 
 
 def test_a_terminal_gets_a_display_and_a_line_only_for_what_went_wrong(tmp_path, monkeypatch):
-    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "200"}.items():
+    for name, value in {"TERM": "xterm", "COLUMNS": "200"}.items():
         monkeypatch.setenv(name, value)
     records = [make_record(), make_untimed("oom", "Too [/big].", batch=64), make_record(batch=8)]
     tickets, terminal = [ticket_of(r, tmp_path) for r in records], io.StringIO()
+    terminal.isatty = lambda: True
     add_records(StudyFolder(tmp_path), records[:2])
     note_launch(tickets[2], Launch(invocation="first"))
     with Display(terminal, log_of(tmp_path / "log", ""), lambda: tickets).showing():

@@ -48,7 +48,13 @@ def answers(summary: Summary) -> list[Answer]:
 def left_out(summary: Summary) -> list[str]:
     """What the timings do not cover."""
     sentences = []
-    if any(of.runs and not of.imported for of in summary.results.cells):
+    measured = [of for of in summary.results.cells if of.runs and not of.imported]
+    workloads = {of.runs[0].record.spec.workload for of in measured}
+    if "external" in workloads:
+        sentences.append(
+            "The timings of a command cover its own loop around `timed`, with its input pipeline."
+        )
+    if workloads - {"external"}:
         sentences.append(
             "The timings leave out start-up, compilation, evaluation and your own input pipeline: "
             "the data was prepared before the clock started, with no decoding or augmentation. "
@@ -121,7 +127,8 @@ def _to_target(rows: list[Row], summary: Summary) -> list[str]:
     among = " among settings that always reached it" if 0 < len(reliable) < len(times) else ""
     contest = _Contest(f"best time to {target}{among}", " s", _target_rate, reliable or times)
     best = min(contest.values, key=lambda row: times[row].value)
-    return _standing(best, contest, summary, f"; {best.reached_target} runs reached it")
+    said = _standing(best, contest, summary, f"; {best.reached_target} runs reached it")
+    return said if reliable else [*said, "No setting reached the target in all of its runs."]
 
 
 def _target_rate(run: Run) -> float | None:
@@ -155,14 +162,13 @@ def _standing(best: Row, contest: _Contest, summary: Summary, aside: str = "") -
 
 def _tie(rows: list[Row], contest: _Contest, summary: Summary, slower: int) -> list[str]:
     names = [_name(row, summary) for row in rows]
-    values = [
-        f"{with_interval(contest.values[row], contest.unit)} with {name}"
-        + (f" ({row.reached_target} runs reached it)" if contest.rate is _target_rate else "")
-        for row, name in zip(rows, names, strict=True)
-    ]
+    last = max(rows, key=lambda row: abs(contest.values[row].value - contest.values[rows[0]].value))
+    ends = [with_interval(contest.values[row], contest.unit) for row in (rows[0], last)]
+    rest = f"The rest of them are {_listed(names[_FEW_NAMED:])}." * (len(names) > _FEW_NAMED + 1)
     return [
         f"{len(rows)} settings tie for the {contest.title}: {some_of(names, _FEW_NAMED, '; ')}.",
-        f"The runs cannot tell them apart: {_listed(values)}.",
+        rest,
+        f"They measure from {ends[0]} to {ends[1]}, and the runs cannot tell them apart.",
         f"Every other setting with such a time is clearly slower than {names[0]}." * bool(slower),
     ]
 

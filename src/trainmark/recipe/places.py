@@ -30,7 +30,7 @@ class Places:
 
     def of(self, path: Path) -> str | None:
         """None unless it is one of the files, or the folder of some."""
-        if not any(file.is_relative_to(path) for file in self._files):
+        if path not in self._files and not any(file.is_relative_to(path) for file in self._files):
             return None
         if root := self._root_of(path):
             return path.relative_to(root).as_posix()

@@ -1,6 +1,7 @@
 """Storing a study's config, source files, locks and the origins of its data beside its records."""
 
 import hashlib
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
@@ -20,7 +21,7 @@ from trainmark.study.config import Config
 from trainmark.study.study import Study
 from trainmark.text import decode_text
 
-MOST_FILE_MB = 100
+MOST_MB = 100  # of all files together, as `files` may name a folder of data
 _OF_A_TOKENIZER = {".json", ".txt", ".model"}
 _INSTALLED = {"site-packages", "dist-packages"}
 
@@ -31,12 +32,14 @@ def write_recipe(study: Study, config: Config) -> None:
     places = Places(needs, _import_roots(study, config))
     files, notes = {}, list[str]()
     requirements = config.images.requirements and absolute(config.images.requirements)
-    for path, networks in needs.items():
-        place = str(places.of(path))
-        if path.stat().st_size > MOST_FILE_MB * 2**20:
-            files[place] = SourceFile(file_digest(path), networks, f"is over {MOST_FILE_MB} MB")
+    room = MOST_MB * 2**20
+    for path in sorted(needs, key=lambda path: (path.suffix != ".py", path.stat().st_size)):
+        place, networks = str(places.of(path)), needs[path]
+        if path.stat().st_size > room:
+            files[place] = SourceFile(file_digest(path), networks, f"over {MOST_MB} MB in all")
             continue
         content = path.read_bytes()
+        room -= len(content)
         if path == requirements:
             content = _cleaned(decode_text(content), place, notes)
         if is_secret(path, content):
@@ -44,7 +47,8 @@ def write_recipe(study: Study, config: Config) -> None:
             continue
         files[place] = SourceFile(hashlib.sha256(content).hexdigest(), networks)
         _keep(folder.files / place, content)
-        shutil.copymode(path, folder.files / place)  # a command may be an executable script
+        if os.access(path, os.X_OK) and not os.access(folder.files / place, os.X_OK):
+            shutil.copymode(path, folder.files / place)  # a command may be a script
     own = _own_config(study, config, places, needs)
     _keep(folder.config, _cleaned(yaml.safe_dump(own, sort_keys=False), "config.yaml", notes))
     contents = Contents(datasets=dict(_origins(study)), files=files, notes=notes)

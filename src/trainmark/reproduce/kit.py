@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from trainmark.analysis.findings import some_of
 from trainmark.analysis.grouping import grouped
 from trainmark.recipe.contents import Contents, DataOrigin, RecipeFolder, SourceFile
 from trainmark.records.read import read_versioned
@@ -59,25 +60,29 @@ def read_kit(folder: RecipeFolder, into: Path) -> Kit:
     if config.runtime != "host":  # any engine will do
         settings.pop("runtime", None)
     kit = Kit(settings, contents.datasets, notes=contents.notes)
-    for place, file in contents.files.items():
-        _add_file(kit, folder, place, file, into)
+    _add_files(kit, folder, contents.files, into)
     return kit
 
 
-def _add_file(kit: Kit, folder: RecipeFolder, place: str, file: SourceFile, into: Path) -> None:
-    stored = folder.files / place
-    leaves = PurePosixPath(place).is_absolute() or ".." in PurePosixPath(place).parts
-    if leaves or not stored.resolve().is_relative_to(folder.study.root.resolve()):
-        raise UserError(f"{folder.contents} names a file outside its folder: {place!r}.")
-    found = next(filter(Path.is_file, [stored, into / place]), None)
-    if found is None:
-        why = f", as it {file.withheld}" if file.withheld else ""
-        lack = f"The folder lacks the file {place}{why}. Ask for it, and put it at {into / place}."
-        kit.lacks[lack] = file.networks
-        return
-    kit.files[place] = found
-    if file.sha256 not in (None, file_digest(found)):
-        kit.notes.append(f"{place} is not the file that was measured: its checksum differs.")
+def _add_files(kit: Kit, folder: RecipeFolder, files: dict[str, SourceFile], into: Path) -> None:
+    missing = []
+    for place, file in files.items():
+        stored = folder.files / place
+        leaves = PurePosixPath(place).is_absolute() or ".." in PurePosixPath(place).parts
+        if leaves or not stored.resolve().is_relative_to(folder.study.root.resolve()):
+            raise UserError(f"{folder.contents} names a file outside its folder: {place!r}.")
+        if not (found := next(filter(Path.is_file, [stored, into / place]), None)):
+            missing.append((file.withheld or "lost", place))
+            continue
+        kit.files[place] = found
+        if file.sha256 not in (None, file_digest(found)):
+            kit.notes.append(f"{place} is not the file that was measured: its checksum differs.")
+    for why, places in grouped(missing).items():
+        lack = (
+            f"The folder lacks {some_of(places)} ({why}). Ask the author, and put what you get "
+            f"at the same path in {into}."
+        )
+        kit.lacks[lack] = [network for place in places for network in files[place].networks]
 
 
 def keep_networks(kit: Kit, names: set[str]) -> None:

@@ -1,5 +1,6 @@
 """The summary that ends a run."""
 
+import sys
 from dataclasses import replace
 
 from rich import box
@@ -39,7 +40,7 @@ def show(summary: Summary, folder: StudyFolder) -> None:
 
 def show_answer(summary: Summary, folder: StudyFolder) -> None:
     """What fits on a screen. The report has the rest."""
-    console = Console(soft_wrap=True)
+    console = Console(soft_wrap=True, force_terminal=sys.stdout.isatty())
     found = answers(summary)
     said = [f"{answer.network}: {' '.join(answer.in_short)}" for answer in found[:_FEW_ROWS]]
     console.print(Text("\n".join(["", *said, ""])), soft_wrap=not console.is_terminal)

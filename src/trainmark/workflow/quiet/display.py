@@ -39,7 +39,8 @@ _ACTIVITIES = {
 class Display:
     def __init__(self, terminal: TextIO, log: Log, tickets: Callable[[], list[Ticket]]) -> None:
         self.tally = Tally()
-        self._console = Console(file=terminal, highlight=False)
+        # Notebooks and CI set FORCE_COLOR, which rich would take for a terminal.
+        self._console = Console(file=terminal, force_terminal=terminal.isatty(), highlight=False)
         self._log, self._tickets = log, tickets
 
     @contextmanager
