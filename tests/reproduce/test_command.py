@@ -104,6 +104,12 @@ def test_it_lists_the_code_and_writes_nothing_without_a_yes(author, set_up, answ
     assert not Path("again").exists()
 
 
+def test_the_question_says_whether_a_container_will_be_used(author, set_up):
+    theirs = published(author.configure(runtime="apptainer"))
+    assert "in a container if one works" in set_up(theirs, answer="n\n")[0]
+    assert "with no container" in set_up(theirs, "--config", "runtime=host", answer="n\n")[0]
+
+
 def test_no_secret_reaches_the_folder_and_what_is_withheld_is_named(author, set_up, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
     (author.root / ".env").write_text("DB=hunter2hunter2")

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ from trainmark.reproduce.kit import (
 )
 from trainmark.reproduce.verdict import check, reproducible
 from trainmark.reproduce.view import page_html, terminal_lines
+from trainmark.sections import tidy_key
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import write_atomically
 from trainmark.spec.paths import CONFIG_FILE, StudyFolder
@@ -43,9 +45,11 @@ from trainmark.study.config import Device, StudyConfig
 from trainmark.study.grid import known_name
 from trainmark.study.load import load_config, parse_overrides
 from trainmark.study.study import Study
+from trainmark.study.yaml_file import read_yaml
 from trainmark.workflow.starter import RUN_COMMAND, start_folder
 
 PAGE = "reproduction.html"
+_WHERE = {"host": "with no container", "auto": "in a container if one works here"}
 _HEADER = "# Written by `trainmark reproduce`, which writes it again each time.\n"
 
 
@@ -67,12 +71,14 @@ def reproduce(request: Request, agrees: Callable[[], bool]) -> int:
     _check_place(request)
     original = summarise(load_results(request.folder))
     kit, names = _kit(request, original)
-    print(*map(one_line, [*kit.notes, *kit.lacks]), *_what_would_run(kit, into), sep="\n")
+    files, pairs, others = split_config(request.arguments)
+    layers = [Path(file).absolute() for file in files]
+    stated = ChainMap(parse_overrides(pairs), *map(read_yaml, reversed(layers)), kit.config)
+    listing = _what_would_run(kit, into, tidy_key(stated.get("runtime") or "auto"))
+    print(*map(one_line, [*kit.notes, *kit.lacks]), *listing, sep="\n")
     if not agrees():
         raise UserError("nothing was run. Read the files above, then answer y or add --yes.")
     _set_up(kit, into)
-    files, pairs, others = split_config(request.arguments)
-    layers = [Path(file).absolute() for file in files]
     with chdir(into), host_lock(exclusive=False):
         study = resolve_studies(load_config(layers, parse_overrides(pairs)))[0]
         folder = StudyFolder(study.folder.root.absolute())
@@ -138,7 +144,7 @@ def _own_profile(name: str) -> Device:
     return profiles[known_name(name, profiles, "--device", "profile")]
 
 
-def _what_would_run(kit: Kit, into: Path) -> Iterator[str]:
+def _what_would_run(kit: Kit, into: Path, runtime: str) -> Iterator[str]:
     """Every setting that can name code is shown whole, whichever key it is under."""
     config = kit.config
     networks = {n: v for n, v in config.get("networks", {}).items() if n not in kit.left_out}
@@ -152,7 +158,7 @@ def _what_would_run(kit: Kit, into: Path) -> Iterator[str]:
     items += [f"the image {d['image']}" for d in config["devices"].values() if "image" in d]
     items += [f"images.{key}: {value}" for key, value in config.get("images", {}).items()]
     items.append(f"the grid {_shown(kit.study['grid'])}")
-    where = "with no container" if config.get("runtime") == "host" else "in a container if it can"
+    where = _WHERE.get(runtime, f"under {runtime}")
     yield one_line(f"This runs the study '{config['run'][0]}' in {into}, as you and {where}:")
     yield from (f"  {one_line(item)}" for item in items)
 
@@ -162,19 +168,17 @@ def _shown(settings: dict[str, object]) -> str:
 
 
 def _set_up(kit: Kit, into: Path) -> None:
-    ours = {into / "Snakefile", into / CONFIG_FILE}
-    for place, source in kit.files.items():
-        target = into / place
-        if target in ours or (target.exists() and not filecmp.cmp(source, target, shallow=False)):
-            raise UserError(f"{target} would replace another file of that name. Remove it.")
     try:
         text = yaml.safe_dump(to_jsonable_python(kit.config), sort_keys=False)
         write_atomically(into / CONFIG_FILE, _HEADER + text)
         start_folder(into)
         for place, source in kit.files.items():
-            if not (into / place).exists():
-                (into / place).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(source, into / place)
+            target = into / place
+            if not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source, target)
+            elif not filecmp.cmp(source, target, shallow=False):
+                raise UserError(f"{target} exists, and differs from {source}. It is left as it is.")
     except OSError as error:
         raise UserError(f"{error.filename or into} cannot be written: {error.strerror}.") from error
 
