@@ -13,6 +13,7 @@ _HOMES = {
     "UserError": "trainmark.spec.errors",
     "load": "trainmark.api",
     "run": "trainmark.api",
+    "timed": "trainmark.timing",
 }
 __all__ = list(_HOMES)
 

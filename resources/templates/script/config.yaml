@@ -3,7 +3,6 @@
 # The example script needs PyTorch: pip install "trainmark[torch]"
 
 run: [mine]
-runtime: host # the script runs with the packages that are installed here
 
 # A device that this machine lacks is skipped.
 devices:

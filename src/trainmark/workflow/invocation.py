@@ -17,7 +17,6 @@ from typing import Any, ClassVar
 from snakemake_interface_common.exceptions import WorkflowError
 
 from trainmark.launch.containers.choice import Choice, choose_runtime
-from trainmark.launch.containers.images import LOCKS
 from trainmark.launch.plan import Plan, make_plan
 from trainmark.launch.queue import Queue
 from trainmark.launch.slurm.request import (
@@ -30,7 +29,6 @@ from trainmark.launch.slurm.request import (
 from trainmark.launch.ticket import Ticket
 from trainmark.machine import slurm
 from trainmark.machine.locks import host_lock
-from trainmark.recipe.write import write_locks, write_recipe
 from trainmark.records.manifest import write_manifest
 from trainmark.records.read import read_runs
 from trainmark.records.record import UNFINISHED, new_id
@@ -39,8 +37,8 @@ from trainmark.spec.paths import ASSETS, StudyFolder
 from trainmark.study.config import Config, Device
 from trainmark.study.grid import known_name
 from trainmark.study.load import load_config
-from trainmark.study.study import Study
 from trainmark.workflow.ownership import take_study
+from trainmark.workflow.recipes import leave_recipe
 from trainmark.workflow.script import plain_failure
 from trainmark.workflow.slurm_jobs import file_if_out_of_memory, note_jobs_in_flight
 from trainmark.workflow.waves import leave_course, read_wave, wave_file
@@ -175,7 +173,7 @@ class Invocation:
         for planned, course in zip(self.plan.studies, self.plan.courses, strict=True):
             write_manifest(planned.study.folder, planned.manifest())
             first_wave = self._waves[planned.study.name, 1]
-            _leave_recipe(planned.study, queue, measures=bool(first_wave))
+            leave_recipe(planned.study, queue, first_wave)
             leave_course(queue, course, first_wave)
         _open(queue, self.plan.choice)
         if Invocation.on_begin:
@@ -291,13 +289,6 @@ class Invocation:
             sys.stdout.flush()
             for ticket in self.queue.tickets.values():
                 _name_if_failed(ticket)
-
-
-def _leave_recipe(study: Study, queue: Queue, measures: bool) -> None:
-    write_recipe(study, queue.config)
-    if measures:  # or the locks would be those of software that measured nothing
-        locks = [LOCKS / f"{image.flavour}.txt" for image in queue.images.values() if image.flavour]
-        write_locks(study, locks, on_host=queue.runtime == "host")
 
 
 def _open(queue: Queue, choice: Choice | None) -> None:
