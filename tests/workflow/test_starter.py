@@ -81,11 +81,19 @@ def test_a_template_is_refused_if_unknown_or_if_a_config_is_in_its_way(tmp_path)
     assert not (tmp_path / "model.py").exists()
 
 
+def test_the_cluster_template_plans_its_jobs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    start_folder(tmp_path, "slurm")
+    cells = json.loads(command("plan", "--slurm", "--json", "--config", "runtime=host").stdout)
+    assert [cell["pending_runs"] for cell in cells] == [3, 3]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "slurm"])
 def test_a_template_trains(name, tmp_path):
     start_folder(tmp_path, name)
-    one_run = ["runtime=host", "studies.mine={repeats: 1, baseline: null, grid: {batch: 8}}"]
+    brief = "{repeats: 1, steps: 3, baseline: null, grid: {batch: 8, device: cpu}}"
+    one_run = ["runtime=host", f"studies.mine={brief}"]
     subprocess.run(
         [sys.executable, "-m", "trainmark", "run", "--until", "study", "--config", *one_run],
         cwd=tmp_path,

@@ -159,7 +159,7 @@ def _what_would_run(kit: Kit, into: Path, runtime: str) -> Iterator[str]:
     items += [f"images.{key}: {value}" for key, value in config.get("images", {}).items()]
     items.append(f"the grid {_shown(kit.study['grid'])}")
     where = _WHERE.get(runtime, f"under {runtime}")
-    if runtime != "host" and any("command" in entry for entry in networks.values()):
+    if runtime == "auto" and any("command" in entry for entry in networks.values()):
         where += ", but a command with no container"
     yield one_line(f"This runs the study '{config['run'][0]}' in {into}, as you and {where}:")
     yield from (f"  {one_line(item)}" for item in items)
