@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +19,9 @@ from trainmark.recipe.write import write_locks, write_recipe
 from trainmark.records.manifest import read_manifest, write_manifest
 from trainmark.reproduce import command
 from trainmark.spec.paths import ASSETS, StudyFolder
+from trainmark.study.arguments import for_snakemake
 from trainmark.study.load import load_config
+from trainmark.workflow.starter import start_folder
 
 MODEL = """
 import keras
@@ -196,18 +196,21 @@ def test_a_released_folder_runs_what_it_can_and_takes_what_it_lacks(set_up):
 
 
 @pytest.mark.slow
-def test_a_users_model_reproduces_alone_and_an_altered_loss_does_not(author):
-    author.configure(OWN, networks={"own": {"source": "model.py:build"}}).run("--until", "study")
-    theirs = shutil.copytree(author.study.root, Path("theirs"))
-    shutil.rmtree(author.root)
-    words = [sys.executable, "-m", "trainmark", "reproduce", "theirs", "--into", "again", "--yes"]
-    ended = subprocess.run([*words, "--until", "study"], capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stdout + ended.stderr
+def test_a_users_model_reproduces_alone_and_an_altered_loss_does_not(tmp_path, monkeypatch):
+    start_folder(author := tmp_path / "author", "keras")
+    brief = "studies.mine={repeats: 1, epochs: 1, grid: {batch: 32}}"
+    Workdir(author).run("--until", "study", *for_snakemake(["--config", "runtime=host", brief]))
+    theirs = shutil.copytree(author / "results/mine", Path("theirs"))
+    shutil.rmtree(author)
+    words = ["reproduce", "theirs", "--into", "again", "--yes", "--until", "study"]
+    ended = CliRunner().invoke(app, words)
+    assert ended.exit_code == 0, ended.output
     assert "The study reproduces." in Path("again/reproduction.html").read_text()
 
     [path] = theirs.glob("runs/*/*.json")
     record = json.loads(path.read_text())
     record["history"]["loss"][0] *= 0.9
     path.write_text(json.dumps(record))
-    ended = subprocess.run([*words, "--until", "study"], capture_output=True, text=True)
-    assert (ended.returncode, "own-cpu-b100: differs" in ended.stdout) == (1, True)
+    monkeypatch.setattr(command, "_run", lambda arguments, into: None)  # its run is stored
+    ended = CliRunner().invoke(app, words)
+    assert (ended.exit_code, "mine-cpu-b32: differs" in ended.output) == (1, True)

@@ -89,7 +89,7 @@ def test_the_cluster_template_plans_its_jobs(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "slurm"])
+@pytest.mark.parametrize("name", ["hub", "script", "torch"])  # tests/reproduce trains keras
 def test_a_template_trains(name, tmp_path):
     start_folder(tmp_path, name)
     brief = "{repeats: 1, steps: 3, baseline: null, grid: {batch: 8, device: cpu}}"
