@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from trainmark.analysis.findings import Finding, some_of, unmeasured
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.run import Run
+from trainmark.analysis.search_answer import search_paragraphs, winning_yaml
 from trainmark.analysis.speedup import Rate, epoch_rate, speedup, throughput
 from trainmark.analysis.summary import Row, Summary
 from trainmark.stats.intervals import Estimate
@@ -21,6 +22,7 @@ class Answer:
     network: str
     paragraphs: list[str]
     in_short: list[str] = field(default_factory=list)  # the first sentence of each paragraph
+    yaml: str = ""  # that sets a search's winner
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class _Contest:
 
 
 def answers(summary: Summary) -> list[Answer]:
+    """One for each network. A search has only its own, as luck flatters the best of its table."""
+    if said := search_paragraphs(summary):
+        return [Answer(summary.manifest.name, said, said, winning_yaml(summary))]
     by_network = grouped((row.of.cell.network, row) for row in summary.rows)
     found = []
     for rows in by_network.values():
@@ -175,7 +180,7 @@ def _tie(rows: list[Row], contest: _Contest, summary: Summary, slower: int) -> l
 
 def _gain(best: Row, summary: Summary) -> str:
     """A ratio that may as well be 1 is left to the table."""
-    if best.speedup is None or best.verdict in ("baseline", "no clear difference"):
+    if best.speedup is None or best.verdict not in ("faster", "slower", "no interval"):
         return ""
     over = summary.labels.phrase(best.speedup.over, summary.labels.axes[1:])
     return (

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from trainmark.analysis.load import load_results
 from trainmark.analysis.summary import Summary, summarise
+from trainmark.report.best import write_best
 from trainmark.report.tables.display import paper_table, summary_table
 from trainmark.report.tables.latex import latex, numbers
 from trainmark.report.tables.markdown import markdown
@@ -90,6 +91,7 @@ def _write_tables(summary: Summary, folder: StudyFolder) -> None:
     from trainmark.report.tables.csv_files import write_csv_files
 
     write_csv_files(summary, folder.tables)
+    write_best(summary, folder)
     write_atomically(folder.tables / "summary.md", markdown(summary_table(summary)))
     write_atomically(folder.tables / "summary.tex", latex(paper_table(summary)))
     write_atomically(folder.tables / "numbers.tex", numbers(summary))

@@ -128,7 +128,7 @@ def _kit(request: Request, original: Summary) -> tuple[Kit, dict[str, str]]:
     # Lowering `repeats` afterwards leaves the further runs in the original's tables.
     repeats = kit.study.get("repeats", StudyConfig.model_fields["repeats"].default)
     measured = 1 + max(run.record.spec.repeat for row in rows for run in row.of.counted)
-    if isinstance(repeats, int) and measured > repeats:
+    if isinstance(repeats, int) and measured > repeats and "search" not in kit.study:
         kit.study["repeats"] = measured
     here = probe()
     chosen = parse_pairs("--device", request.devices, kit.config.get("devices", {}))

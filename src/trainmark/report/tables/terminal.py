@@ -43,6 +43,7 @@ def show_answer(summary: Summary, folder: StudyFolder) -> None:
     console = Console(soft_wrap=True, force_terminal=sys.stdout.isatty())
     found = answers(summary)
     said = [f"{answer.network}: {' '.join(answer.in_short)}" for answer in found[:_FEW_ROWS]]
+    said += [answer.yaml.rstrip() for answer in found if answer.yaml]
     console.print(Text("\n".join(["", *said, ""])), soft_wrap=not console.is_terminal)
     lines = []
     if measured := [row for row in summary.rows if row.of.runs]:
