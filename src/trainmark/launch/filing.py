@@ -64,7 +64,7 @@ def _last_words(log: Path) -> str:
         lines = [line.strip() for line in deque(stream, maxlen=50)]
         attempt = takewhile(lambda line: not line.startswith("--- attempt"), reversed(lines))
         own = [line for line in attempt if not line.startswith(("failed: ", "Compiled in "))]
-        if said := [line[-200:] for line in own if line.strip("^~=- ")][:_LAST_LINES]:
+        if said := [line[:200] for line in own if line.strip("^~=- ")][:_LAST_LINES]:
             return f"Its log ends: {' | '.join(reversed(said))}"
     return ""
 

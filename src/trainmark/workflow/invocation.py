@@ -105,11 +105,11 @@ class Invocation:
     def plan(self) -> Plan:
         with plain_failure():
             if not self.executes:
-                return make_plan(self.config, cluster=self.site is not None)
+                return make_plan(self.config, cluster=self.site is not None, site=self.site)
             # First, as an invocation that runs one of these would keep this one waiting.
             self._take([folder for folder in self._folders_of_run() if folder.work.exists()])
             with host_lock(exclusive=False):  # planning hashes data and tries containers
-                return make_plan(self.config, cluster=self.site is not None)
+                return make_plan(self.config, cluster=self.site is not None, site=self.site)
 
     @cached_property
     def queue(self) -> Queue:
