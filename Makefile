@@ -63,6 +63,7 @@ format: setup
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/snakefmt Snakefile workflow/rules
+	$(BIN)/python -m trainmark.workflow.reference >config/README.md
 
 locks: $(BIN)/uv
 	$(BIN)/uv lock

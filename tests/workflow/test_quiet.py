@@ -51,6 +51,18 @@ def test_runs_that_are_alive_together_and_later_waves_are_counted(tmp_path):
     assert (tally.update(tickets), tally.total, tally.seconds_left) == ([], 4, 20)
 
 
+def test_the_first_run_of_a_round_to_end_tells_the_pace_of_the_whole_round(tmp_path):
+    records, now = make_runs([1] * 6), [0.0]
+    tickets, tally = [ticket_of(r, tmp_path) for r in records], Tally(lambda: now[0])
+    for ticket in tickets[:3]:
+        note_launch(ticket, Launch(invocation="first"))
+    tally.update(tickets)
+    now[0] = 30
+    add_records(StudyFolder(tmp_path), records[:1])
+    tally.update(tickets)
+    assert tally.seconds_left == 30
+
+
 def test_what_earlier_invocations_stored_does_not_end_a_run(tmp_path):
     old, killed = make_record(), make_untimed("failed", launch=Launch(invocation="earlier"))
     add_records(StudyFolder(tmp_path), [old, killed])

@@ -14,6 +14,7 @@ import trainmark
 from trainmark.cli import app
 from trainmark.spec.paths import ASSETS, CONFIG_FILE
 from trainmark.study.load import load_config
+from trainmark.workflow.reference import reference_text
 from trainmark.workflow.starter import TEMPLATES, start_folder
 
 NAMES = sorted(folder.name for folder in TEMPLATES.iterdir())
@@ -56,7 +57,8 @@ def test_the_schema_takes_short_forms_and_finds_mistakes(schema, study, fits):
     assert schema.is_valid({"studies": {"mine": yaml.safe_load(study)}}) == fits
 
 
-def test_the_schema_explains_keys_in_the_words_of_the_reference(schema):
+def test_the_reference_is_current_and_the_schema_has_its_words(schema):
+    assert (ASSETS / "config/README.md").read_text() == reference_text(), "Run make format."
     assert "seed + r" in schema.schema["$defs"]["StudyConfig"]["properties"]["seed"]["description"]
 
 

@@ -4,32 +4,36 @@ import json
 import re
 from typing import Any
 
+import yaml
+
 from trainmark.spec.cell import DOTTED
 from trainmark.spec.paths import ASSETS
 from trainmark.study.config import Config
 
 Schema = dict[str, Any]
 
-# The reference's heading for each part of the config. Its tables give the keys' descriptions.
-_HEADINGS = {
-    "Config": "Top level",
-    "Device": "Devices",
-    "Dataset": "Datasets",
-    "Network": "Networks",
-    "StudyConfig": "Studies",
-}
+REFERENCE = ASSETS / "resources" / "reference"
+_MARKDOWN_LINK = re.compile(r"\[([^]]+)\]\([^)]+\)")
 
 
-def schema_text() -> str:
+def described_parts() -> dict[str, Schema]:
+    """The config and each part of it by name, with a meaning for every key."""
     schema = Config.model_json_schema()
     parts: dict[str, Schema] = {"Config": schema, **schema["$defs"]}
-    meanings = _meanings()
+    meanings = yaml.safe_load((REFERENCE / "keys.yaml").read_text(encoding="utf-8"))
     for name, part in parts.items():
         part.pop("required", None)  # a --configfile may hold only what it changes
         for key, rule in part.get("properties", {}).items():
-            part["properties"][key] = _as_people_write(rule)
-            if meaning := meanings.get((_HEADINGS.get(name, ""), key)):
-                part["properties"][key]["description"] = meaning
+            part["properties"][key] = _as_people_write(rule) | _described(meanings[name][key])
+    return parts
+
+
+def schema_text() -> str:
+    parts = described_parts()
+    schema = parts["Config"]
+    for part in parts.values():
+        for rule in part.get("properties", {}).values():
+            rule["description"] = _MARKDOWN_LINK.sub(r"\1", rule.pop("markdownDescription"))
     dotted = {rf"^({'|'.join(DOTTED)})(\.|$)": True}
     parts["Selector"] |= {"patternProperties": dotted, "additionalProperties": False}
     optimizer = parts["OptimizerConfig"]
@@ -47,14 +51,7 @@ def _as_people_write(rule: Schema) -> Schema:
     return {"anyOf": [*choices, *items, {"type": "null"}], **default}
 
 
-def _meanings() -> dict[tuple[str, str], str]:
-    found: dict[tuple[str, str], str] = {}
-    heading = ""
-    for line in (ASSETS / "config/README.md").read_text(encoding="utf-8").splitlines():
-        if line.startswith("## "):
-            heading = line.removeprefix("## ")
-        elif line.startswith("| `"):
-            keys, *_, meaning = line.strip("| ").split("|")
-            plain = re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", meaning.strip())
-            found |= {(heading, key): plain for key in re.findall(r"`(\w+)`", keys)}
-    return found
+def _described(meaning: str | list[str]) -> Schema:
+    if isinstance(meaning, str):
+        return {"markdownDescription": meaning}
+    return dict(zip(("defaultDescription", "markdownDescription"), meaning, strict=True))

@@ -24,6 +24,7 @@ class Tally:
         self._clock = clock
         self._first_start: float | None = None
         self._last_end = 0.0
+        self._nearly_ended = 0  # those that were alive beside the run that ended last
 
     def update(self, tickets: Iterable[Ticket]) -> list[tuple[Ticket, Record]]:
         """Returns the runs that have ended since the last call."""
@@ -31,12 +32,14 @@ class Tally:
         waiting = [ticket for name, ticket in runs.items() if name not in self.ended]
         ended = [(ticket, record) for ticket in waiting if (record := _outcome(ticket))]
         self.ended |= {ticket.job.run_dir: record for ticket, record in ended}
+        before = {ticket.job.run_dir for ticket in self.alive}
         self.alive = [t for t in waiting if t.job.run_dir not in self.ended and _has_begun(t)]
         self.total = len(runs)
         if self._first_start is None and self.alive:
             self._first_start = self._clock()
         if ended:
             self._last_end = self._clock()
+            self._nearly_ended = sum(ticket.job.run_dir in before for ticket in self.alive)
         return sorted(ended, key=lambda pair: pair[1].ended_at or "")
 
     @property
@@ -44,8 +47,9 @@ class Tally:
         """At the pace of the runs that have ended. None where that pace tells nothing."""
         if not self.ended or self._first_start is None:
             return None
-        each_s = (self._last_end - self._first_start) / len(self.ended)
-        left_s = each_s * (self.total - len(self.ended)) - (self._clock() - self._last_end)
+        done = len(self.ended) + self._nearly_ended
+        each_s = (self._last_end - self._first_start) / done
+        left_s = each_s * (self.total - done) - (self._clock() - self._last_end)
         return left_s if left_s > 0 else None
 
 
