@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=schema.json
 # README.md beside this file explains every key. `trainmark plan` checks this file.
-# The example script needs PyTorch: pip install "trainmark[torch]"
+# The example script needs PyTorch, which trainmark's `torch` extra installs.
 
 run: [mine]
 
