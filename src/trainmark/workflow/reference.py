@@ -17,7 +17,8 @@ def reference_text() -> str:
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     page = (REFERENCE / "page.md").read_text(encoding="utf-8")
-    return Template(page, keep_trailing_newline=True).render(table=table)
+    template: Template = Template(page, keep_trailing_newline=True)
+    return template.render(table=table)
 
 
 def _meaning(rule: Schema) -> str:
