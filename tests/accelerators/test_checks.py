@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from trainmark.records.record import Evidence
+from trainmark.worker.observe import contradictions
 from trainmark.worker.observe import evidence as checks
 from trainmark.worker.observe.profile import Event, Profile, Transfer
 
@@ -19,6 +20,9 @@ HONEST = Evidence(
     replica_masks="different",
     replica_batches=[16, 16],
     data_copied_by="none",
+    parameter_shares=[0.5, 0.5],
+    micro_batches=2,
+    recomputed_blocks=3,
 )
 FAULTS = {
     "_on_the_right_device": ({"devices": ["CPU:0"]}, "heavy ops ran on CPU:0"),
@@ -30,16 +34,20 @@ FAULTS = {
     "_masks_differ": ({"replica_masks": "same"}, "same dropout masks"),
     "_batch_is_shared": ({"replica_batches": [32, 32]}, "they got 32, 32"),
     "_data_stays_put": ({"data_copied_by": "GatherV2 (batch)"}, "for GatherV2 (batch)"),
+    "_sharded_as_asked": ({"parameter_shares": [1, 1]}, "every rank held all"),
+    "_in_micro_batches": ({"micro_batches": 1}, "a step took 1"),
+    "_recomputed_as_asked": ({"recomputed_blocks": 0}, "recomputed nothing"),
 }
 KERNEL = Event("MatMul", "volta_sgemm", "GPU:0", "stream", 0, 10)
 
 
 @pytest.fixture(scope="module")
 def spec(workers):
-    return workers.job(kind="gpu", replicas=2, precision="mixed_float16", rnn_kernel="cudnn").spec
+    axes = {"precision": "mixed_float16", "rnn_kernel": "cudnn", "strategy": "fsdp"}
+    return workers.job(kind="gpu", replicas=2, accumulate=2, checkpointing=True, **axes).spec
 
 
-@pytest.mark.parametrize("check", checks._CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("check", contradictions._CHECKS, ids=lambda check: check.__name__)
 def test_a_check_fires_on_its_fault_alone(spec, check):
     fault, words = FAULTS[check.__name__]
     assert check(spec, HONEST) is None
