@@ -14,10 +14,16 @@ ADAM = Optimizer("adam", 0.01)
 RECIPE = Optimizer(
     "adamw", 0.01, weight_decay=0.1, clip_norm=0.5, warmup_steps=3, schedule="cosine"
 )
-# Keras's Adam puts its epsilon elsewhere, so only SGD can be held to the same losses.
 PLAIN_RECIPE = Optimizer(
     "sgd", 0.2, drop_after=(1,), clip_norm=0.5, warmup_steps=3, schedule="cosine"
 )
+# Keras's Adam adds its epsilon before the bias correction, and PyTorch's adds it after.
+EPSILON_AS_IN_PYTORCH = """
+import keras
+def epsilon(adam):
+    return 1e-8 * (1 - adam.beta_2 ** keras.ops.cast(adam.iterations + 1, "float32")) ** 0.5
+keras.optimizers.AdamW.epsilon = property(epsilon, lambda *_: None)
+"""
 TWO_INPUTS = """
 import torch
 from torch import nn
@@ -152,7 +158,7 @@ def in_keras(workers):
     for name in TWINS:
         definition, settings = twin_settings(name)
         jobs[name] = workers.job(name, definition=NetworkSpec(**definition), **settings)
-    return workers.finish_all(jobs)
+    return workers.finish_all(jobs, EPSILON_AS_IN_PYTORCH)
 
 
 def ok(record):
@@ -169,12 +175,10 @@ def test_a_twin_computes_what_the_keras_network_does(workers, records, in_keras,
     assert [workers.summary(each)["ran_native"] for each in (twin, original)] == ["true", "false"]
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("recipe", 1e-4), ("adamw", 0.05)])
-def test_clipping_and_a_schedule_are_the_same_under_keras(
-    workers, records, in_keras, name, tolerance
-):
+@pytest.mark.parametrize("name", ["recipe", "adamw"])
+def test_clipping_and_a_schedule_are_the_same_under_keras(workers, records, in_keras, name):
     native, original = ok(records[name]), ok(in_keras[name])
-    assert native.curve.loss == pytest.approx(original.curve.loss, abs=tolerance)
+    assert native.curve.loss == pytest.approx(original.curve.loss, abs=1e-4)
     assert workers.audit(native, original).verdict == "agrees"
 
 

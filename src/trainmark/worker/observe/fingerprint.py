@@ -12,7 +12,7 @@ from trainmark.spec.run import RunSpec
 BUCKETS = 64
 _SIGNS_LENGTH = BUCKETS * 4099
 MOST_LOSS_SCALE_HALVINGS = 20
-NUDGES = 3
+NUDGES = 8  # rounding flips a ReLU only now and then, and fewer trials often miss that
 # For float32 it is several roundings, as long sums in another order differ by that.
 _ROUNDING = {"float32": 2**-21, "tf32": 2**-11, "mixed_float16": 2**-11, "mixed_bfloat16": 2**-8}
 
