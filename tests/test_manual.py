@@ -127,7 +127,7 @@ def test_a_keras_model_of_one_s_own(tmp_path):
 
 @pytest.mark.slow
 def test_a_model_by_name(tmp_path):
-    shutil.copy(TEMPLATES / "hub/corpus.txt", tmp_path)
+    (tmp_path / "corpus.txt").write_text((TEMPLATES / "hub/corpus.txt").read_text() * 5)
     cells = follow_briefly("docs/pytorch.md", tmp_path, steps=2, grid={"accumulate": 1})
     assert cells.tokens_per_s.min() > 0
 
