@@ -72,6 +72,14 @@ def test_a_copy_of_a_record_counts_once(tmp_path, record):
     assert read_shelf(StudyFolder(tmp_path)).records == {record.spec.key: [record]}
 
 
+def test_a_resumed_run_comes_after_the_attempt_that_it_continues(tmp_path, record):
+    killed = replace(record, id="b", status="failed", ended_at="2030-01-01T00:00:00+00:00")
+    resumed = replace(record, id="a", ended_at="2030-01-02T00:00:00+00:00")
+    for each in (killed, resumed):
+        store(StudyFolder(tmp_path), each)
+    assert read_shelf(StudyFolder(tmp_path)).records == {record.spec.key: [killed, resumed]}
+
+
 def test_a_measurement_is_replaced_by_a_later_one_but_never_by_a_crash(record):
     crash = replace(record, id="crash", status="failed", supersedes=[record.id])
     again = replace(record, id="again", supersedes=[record.id, "crash"])

@@ -105,8 +105,9 @@ def read_runs(folder: StudyFolder, key: str, repeat: int | None = None) -> list[
     return [record for record in records if repeat in (None, record.spec.repeat)]
 
 
-def _order(record: Record) -> tuple[int, str, str]:
-    return record.spec.repeat, record.started_at or "", record.id
+def _order(record: Record) -> tuple[int, str, str, str]:
+    """A resumed run keeps the start of the attempt that was killed."""
+    return record.spec.repeat, record.started_at or "", record.ended_at or "", record.id
 
 
 def current(records: list[Record]) -> list[Record]:
