@@ -124,7 +124,7 @@ StudyConfig:
     - a quarter of the device's memory
     - Data up to this size is held on the device, and more is streamed. Setting it makes new runs,
       since it changes what is measured.
-  labels: "Text for an axis or a value in figures and tables: `{gpu: RTX 2080 Ti}`."
+  labels: "Text for an axis, a value or the metric in figures and tables: `{gpu: RTX 2080 Ti}`."
   figures: [from the grid, "Which axis goes where in the [figures](#figures)."]
   interleave: The runs of a round [take turns](../docs/method.md#taking-turns), which cancels most of
     the machine's drift.

@@ -90,7 +90,7 @@ NAMES = {
     "worker.loop": {"worker.keras.released": "Loop"},
     "worker.measure": {
         "worker.keras.released": "measure",
-        "worker.keras.workload": "DATA_SHARE_OF_MEMORY",
+        "worker.feed": "DATA_SHARE_OF_MEMORY",
     },
 }
 _PREFIX = "trainmark."

@@ -26,7 +26,7 @@ def windows(*seconds):
         ({"disturbance": Disturbance(throttling=["power cap"])}, "throttled (power cap)"),
         ({"timing": windows(0.12, 0.12, 0.1, 0.1, 0.08, 0.08)}, "had not settled in 1 of 3 runs"),
         ({"timing": windows(0.08, 0.08, 0.1, 0.1, 0.12, 0.12)}, "moved by up to 50%"),
-        ({"timing": windows(0.05, 0.05, 0.3, 0.05, 0.05)}, "took up to 2.00 times the median"),
+        ({"timing": windows(0.05, 0.05, 0.3, 0.05, 0.05)}, "mean was 2.00 times the median"),
         ({"timing": Timing(None, None, None, [10], [0.1], [], [5])}, "stopped and continued"),
         ({"timing": windows(1e-300)}, "step time is impossible"),
         ({"evidence": Evidence(input_wait_share=0.3)}, "30% of its time waiting for input"),

@@ -93,7 +93,8 @@ def test_gpt_2_agrees_across_two_nodes_under_ddp_and_fsdp(here):
 
 def test_a_round_takes_turns_in_one_job(here):
     grid = {"network": "own", "device": "cpu", "batch": 1, "env.NAME": ["a", "b"]}
-    train(scripted(here, ONE_CORE, grid=grid, interleave=True))
+    roomy = {"kind": "cpu", "slurm": {"cpus": 1, "mem_mb": 4000}}
+    train(scripted(here, roomy, grid=grid, interleave=True))
     one, other = here.records()
     assert (one.status, other.status, len(jobs_of(here))) == ("ok", "ok", 1)
     assert one.launch.turns == other.launch.turns is not None

@@ -116,6 +116,19 @@ def test_what_was_not_measured_is_listed_and_never_ok(verdict, tmp_path):
     assert "Node n8 is drained." in (tmp_path / "fleet/fleet.html").read_text()
 
 
+def test_a_check_that_reached_few_nodes_does_not_pass(check):
+    done = check([*runs("a"), *runs("b")], [drained(node) for node in "cde"])
+    assert (done.exit_code, "most units were not measured" in done.stdout) == (3, True)
+
+
+def test_a_node_that_just_misses_being_named_and_a_stalled_run_get_notes(verdict):
+    once = [*runs("n8", 0, 30, count=1), *runs("n8", 1, 30, count=1)]
+    stalled = [*runs("n9", 0, count=4), *runs("n9", 0, 40, count=5)[4:]]
+    found = verdict([*gpus(), *once, *stalled])
+    assert names(found, "slow_nodes") == []
+    assert [note.rpartition(": ")[2] for note in found["notes"]] == ["n9.", "n8."]
+
+
 def test_one_node_of_two_drained_cannot_tell(check):
     done = check(runs("a"), [drained("b")])
     assert done.exit_code == 3

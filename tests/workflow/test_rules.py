@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 
 import pytest
-from support.records import add_records, make_imported
+from support.records import add_records, make_imported, make_record, make_study
 from support.tables import read_table
 from support.workflows import Workdir
 
@@ -74,6 +74,13 @@ def test_figures_draws_the_studies_that_have_run_and_names_the_others(here):
     output = here.run("--configfile", "more.yaml", "--", "figures")
     assert "results/later has nothing to draw yet" in output
     assert (here.study.figures / "accuracy.pdf").is_file()
+
+
+def test_figures_takes_new_labels_from_the_config(here):
+    make_study(here.study.root, [make_record()])
+    (here.root / "more.yaml").write_text("studies: {tiny: {labels: {batch: Mini-batch}}}")
+    here.run("--configfile", "more.yaml", "--", "figures")
+    assert "| Mini-batch |" in (here.study.tables / "summary.md").read_text()
 
 
 def test_figures_before_any_run_says_what_to_do_and_trains_nothing(tmp_path):

@@ -26,6 +26,7 @@ DRIFT = 0.10
 UNEVEN = 0.10
 WIDE_MARGIN = 0.10
 _AGAIN = "measure again with --config remeasure=true."
+_FEED_FASTER = "Keep the data on a fast local disk, or raise device_data_mb if it fits the device."
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,7 @@ def _about_the_steps(row: CellRuns) -> Iterator[Caution]:
     ratios = [mean / middle for mean, middle in pairs if mean and middle]
     if uneven := [ratio for ratio in ratios if round(abs(ratio - 1), 2) > UNEVEN]:
         yield Caution(
-            f"Its steps were uneven{_in(uneven, row)}: they took up to "
+            f"Its steps were uneven{_in(uneven, row)}: at worst, their mean was "
             f"{max(uneven, key=lambda ratio: abs(ratio - 1)):.2f} times the median window.",
             "step_ms counts every stall, and step_ms_median does not. If the model does not "
             "pause by itself, look for other work on the machine.",
@@ -199,7 +200,9 @@ def _about_the_steps(row: CellRuns) -> Iterator[Caution]:
     if shares := _above(INPUT_WAIT_SHARE, (each.input_wait_share for each in seen if each)):
         yield Caution(
             f"It spent up to {max(shares):.0%} of its time waiting for input.",
-            "Keep the data on a fast local disk, or raise device_data_mb if it fits the device.",
+            "Give the script's loader more workers, or less to do for each batch."
+            if row.counted[0].record.spec.network.command
+            else _FEED_FASTER,
         )
     if runs := [run for run in row.counted if run.record.timing.resumed_at_steps]:
         yield Caution(

@@ -43,6 +43,10 @@ class Labels:
         plain = one_line(axis.partition(".")[2]) or _AXIS_NAMES.get(axis) or axis.capitalize()
         return self._chosen.get(axis) or plain
 
+    def metric(self, name: str) -> str:
+        plain = name.upper() if name in ("mae", "mse") else name.replace("_", " ")
+        return self._chosen.get(name) or plain
+
     def value(self, row: CellRuns, axis: str) -> str:
         """For use under or beside the axis's name."""
         value = row.cell.value(axis)

@@ -123,7 +123,7 @@ class Summary:
     def metric_words(self) -> str:
         """What the rows' metric is called, such as "mean absolute error"."""
         names = {row.of.metric_name for row in self.rows} - {None} or {ACCURACY}
-        return str(names.pop()).replace("_", " ") if len(names) == 1 else "metric"
+        return self.labels.metric(str(names.pop()) if len(names) == 1 else "metric")
 
 
 def summarise(results: Results) -> Summary:

@@ -1,6 +1,6 @@
 """study.json: the resolved study, which is all that analysis needs besides the records."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import msgspec
@@ -76,3 +76,12 @@ def write_manifest(folder: StudyFolder, manifest: Manifest) -> None:
     text = msgspec.json.format(msgspec.json.encode(manifest), indent=2).decode() + "\n"
     if not folder.manifest.exists() or folder.manifest.read_bytes() != text.encode():
         write_atomically(folder.manifest, text)
+
+
+def restyle(folder: StudyFolder, labels: dict[str, str], layout: Layout) -> None:
+    """What is not stated stays as it was stored, since it may have come from another config."""
+    if folder.manifest.exists():
+        stored = read_manifest(folder)
+        layout = stored.layout if layout == Layout() else layout
+        if (styled := replace(stored, labels=labels or stored.labels, layout=layout)) != stored:
+            write_manifest(folder, styled)

@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir
@@ -199,7 +198,7 @@ def _check_data(kit: Kit, study: Study) -> None:
 
 def _run(arguments: list[str], into: Path) -> int | None:
     """Returns the signal that stopped it. A run that failed is left to the comparison."""
-    sys.stdout.flush()
+    print(f"Running in {into}. The paths that it prints start there.", flush=True)
     with (
         stop_requests() as requests,
         subprocess.Popen([*RUN_COMMAND, *arguments], cwd=into) as process,

@@ -28,7 +28,10 @@ def conclusion(found: Reproduction) -> list[str]:
     tally = ", ".join(f"{verdict}: {count}" for verdict, count in verdicts.items())
     speed = f"The original shows {counted(len(found.claims), 'clear lead')} in speed ({tally})."
     no_claim = "The original shows no setting to be clearly faster than another."
-    return [_OPENINGS[found.exit_status], results, speed if found.claims else no_claim]
+    opening = _OPENINGS[found.exit_status]
+    if found.exit_status == UNDECIDED and not agreeing:
+        opening = "None of the study's results could be confirmed."
+    return [opening, results, speed if found.claims else no_claim]
 
 
 def objections(found: Reproduction) -> list[str]:

@@ -29,7 +29,7 @@ from trainmark.launch.slurm.request import (
 from trainmark.launch.ticket import Ticket
 from trainmark.machine import slurm
 from trainmark.machine.locks import host_lock
-from trainmark.records.manifest import write_manifest
+from trainmark.records.manifest import Layout, restyle, write_manifest
 from trainmark.records.read import read_runs
 from trainmark.records.record import UNFINISHED, new_id
 from trainmark.spec.errors import UserError
@@ -228,7 +228,13 @@ class Invocation:
         return {name: lookup(name) for name in RESOURCES}
 
     def stored_studies(self, wildcards: Any) -> list[str]:
-        return [str(folder.root) for folder in self._folders_of_run()]
+        folders = self._folders_of_run()
+        for folder in folders if self.executes else ():
+            name = folder.root.name.removesuffix("-rehearsal" if self.config.rehearse else "")
+            if settings := self.config.studies.get(name):
+                layout = Layout(**settings.figures.model_dump())
+                self._write_at_start(partial(restyle, folder, settings.labels, layout))
+        return [str(folder.root) for folder in folders]
 
     def _folders_of_run(self) -> list[StudyFolder]:
         """The folders of the studies in `run`, found without their data, networks or hardware."""

@@ -1,11 +1,14 @@
 import subprocess
+from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
 from support.grids import grid_with_gaps, small_grid
 from support.records import make_fingerprint, make_record, make_runs, make_study, make_untimed
 
+from trainmark.records.record import Cost, Evidence
 from trainmark.report.outputs import write_tables
+from trainmark.spec.run import NetworkSpec, Training
 
 LABELS = {"cpu": "a_b & 50% <i>", "cpu-x2": "$x | *y* [z](w)", "gpu": "=1+1"}
 
@@ -27,6 +30,35 @@ def test_doubtful_speedups_are_marked_and_the_marks_explained(tmp_path):
     assert r"1.00 [0.78, 1.29]\~!" in text
     assert r"\~ No clear difference" in text
     assert "! This cell or its baseline disagrees" in text
+
+
+def markdown_of(folder):
+    write_tables(folder)
+    return (folder.tables / "summary.md").read_text()
+
+
+def test_a_script_s_wait_for_input_and_a_language_model_s_tokens_are_shown(tmp_path):
+    script, gpt = make_record(network="script"), make_record(network="gpt", cost=Cost(tokens=10))
+    spec = replace(script.spec, network=NetworkSpec(command=("python", "train.py")))
+    script = replace(script, spec=spec, evidence=Evidence(input_wait_share=0.25))
+    headings, _, *lines = markdown_of(make_study(tmp_path, [script, gpt])).splitlines()[2:6]
+    rows = [dict(zip(headings.split(" | "), line.split(" | "), strict=True)) for line in lines]
+    shown = {(row["Tokens/s"], row["Input wait (%)"]) for row in rows}
+    assert shown == {("", "25.0"), ("32,000", "")}
+
+
+def test_a_metric_takes_a_label(tmp_path):
+    folder = make_study(tmp_path, [make_record()], labels={"accuracy": "top-1 ImageNet"})
+    assert "| Top-1 ImageNet |" in markdown_of(folder)
+
+
+def test_notes_explain_a_missing_interval_and_runs_of_a_fixed_time(tmp_path):
+    runs = make_runs([10]) + make_runs([5, 6, 7], batch=64)
+    timed = [replace(run, spec=replace(run.spec, training=Training(seconds=1))) for run in runs]
+    text = markdown_of(make_study(tmp_path / "timed", timed, baseline={"batch": 32}))
+    assert ("too few rounds" in text, "a fixed time" in text) == (True, True)
+    text = markdown_of(make_study(tmp_path / "plain", runs))
+    assert ("too few rounds" in text, "a fixed time" in text) == (False, False)
 
 
 def test_numbers_are_rounded_as_in_the_table_and_absent_if_not_measured(tmp_path):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median
 
 from trainmark.analysis.comparison import PASS, REGRESSION, TOO_NOISY
 from trainmark.analysis.findings import some_of
@@ -49,7 +50,8 @@ class Checked:
     def exit_status(self) -> int:
         if self.slow_nodes or self.slow_units:
             return REGRESSION
-        return TOO_NOISY if self.having("unclear") or not self.judgements else PASS
+        is_thin = not self.judgements or 2 * len(self.having("not measured")) > len(self.worst)
+        return TOO_NOISY if self.having("unclear") or is_thin else PASS
 
 
 def check_fleet(fleet: Fleet, threshold_percent: float) -> Checked:
@@ -78,12 +80,35 @@ def check_fleet(fleet: Fleet, threshold_percent: float) -> Checked:
         ratios = slow_nodes(on_nodes, threshold_percent, tests, fleet.least_runs)
         by_gpus += named_by_gpus(found, ratios)
         notes += [] if fleet.models_known else _two_speeds(group, judgement, threshold_percent)
+        notes += _disturbed(group)
         judgements[group.name] = judgement
         rows += found
     nodes, units, remarks = blame(rows, by_gpus)
     if once := [unit.part.name for unit in units if unit.ratio.n == 1]:
         remarks.append(f"These have only one run, so confirm them first: {some_of(once, 8)}.")
+    remarks += _doubtful_nodes(rows, nodes, threshold_percent)
     return Checked(fleet, threshold_percent, judgements, rows, nodes, units, notes + remarks)
+
+
+def _doubtful_nodes(rows: list[Row], named: list[Named], threshold_percent: float) -> list[str]:
+    """They just miss being named, and an operator would look at them next."""
+    limit = 1 + threshold_percent / 100
+    gpus = grouped(
+        ((row.part.nodes[0], row.group), row.standing != "ok" and row.ratio.value > limit)
+        for row in rows
+        if row.part.kind == "gpu" and row.ratio
+    )
+    nodes = {node for (node, _), over in gpus.items() if sum(over) > max(1, len(over) / 2)}
+    if not (names := sorted(nodes - {each.part.name for each in named}, key=natural)):
+        return []
+    return [f"Most GPUs of these nodes look slow, but it is not certain: {some_of(names, 8)}."]
+
+
+def _disturbed(group: Group) -> list[str]:
+    far = (unit for unit in group.units if max(unit.times) > 2 * median(unit.times))
+    if not (nodes := sorted({node for unit in far for node in unit.part.nodes}, key=natural)):
+        return []
+    return [f"Single runs took over twice their unit's usual time on: {some_of(nodes, 8)}."]
 
 
 def _shared_nodes(group: Group) -> dict[str, list[str]]:

@@ -68,7 +68,11 @@ def _looks(rows: list[Row], axis: str) -> dict[object, Look]:
     for name, shape in firsts.items() if axis == "device" else ():
         owners.setdefault(_USUAL_COLOURS[shape.meant_kind, shape.total_replicas != 1], name)
     usual = {name: colour for colour, name in owners.items()}
-    free = (look.colour for look in LOOKS if look.colour not in owners)
+    spare = [look.colour for look in LOOKS if look.colour not in owners]
+    # A second CPU should not look like another study's GPU.
+    free = iter(
+        sorted(spare, key=lambda colour: bool(owners) and colour in _USUAL_COLOURS.values())
+    )
     return {
         name: look._replace(colour=usual.get(name) or next(free))
         for name, look in zip(firsts, LOOKS, strict=False)

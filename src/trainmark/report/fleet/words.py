@@ -25,6 +25,8 @@ def conclusion(checked: Checked) -> str:
             f"Too noisy to tell for {unclear} of {len(checked.worst)} units. Measure them again, "
             "or raise --threshold."
         )
+    elif checked.judgements:
+        said = "Too little data to tell: most units were not measured."
     else:
         said = "Too little data to tell: no two measured units are of one model."
     for standing in ("not measured", "not compared"):
@@ -54,7 +56,7 @@ def group_lines(checked: Checked) -> list[str]:
         if speeds := sorted(filter(None, (unit.bus_gb_per_s for unit in group.units))):
             line += f" That is a bus bandwidth of {rounded(speeds[len(speeds) // 2])} GB/s."
         if reach := judgement.named_from:
-            line += f" A unit stands out from {rounded(reach)} times that time."
+            line += f" A unit with steady runs stands out from {rounded(reach)} times that time."
         else:
             line += " So few runs give no interval."
         lines.append(line)

@@ -68,7 +68,8 @@ def summary_table(summary: Summary) -> Table:
         fields = [read(row) for row in rows]
         if any(field.text for field in fields):
             stands_in = heading == "Epoch (s)" and not timed
-            heading = summary.metric_words.capitalize() if read is _accuracy else heading
+            if read is _accuracy:
+                heading = summary.metric_words[0].upper() + summary.metric_words[1:]
             columns.append(Column(heading, fields, numeric=True, essential=essential or stands_in))
     return Table(summary.manifest.name, columns, _notes(summary, columns))
 
@@ -96,6 +97,12 @@ def _notes(summary: Summary, columns: list[Column]) -> list[str]:
     notes = [REHEARSAL] if summary.manifest.rehearsal else []
     if any("[" in field.text for field in numbers):
         notes.append(f"{INTERVALS} {SEQUENTIAL}" if summary.manifest.is_sequential else INTERVALS)
+        gains = (row.speedup for row in summary.rows if row.verdict != "baseline")
+        if any(gain and gain.ratio.low is None for gain in gains):
+            notes.append("A speed-up with no brackets has too few rounds beside its baseline.")
+    scored = (run.record.spec for row in summary.rows if row.metric for run in row.of.counted)
+    if len(summary.rows) > 1 and any(spec.training.seconds for spec in scored):
+        notes.append("Each run trained for a fixed time, so a faster cell has taken more steps.")
     return notes + [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in marks]
 
 
@@ -128,6 +135,14 @@ def _accuracy(row: Row) -> Field:
     return Field(f"{row.metric.value:.3f}", row.metric.value) if row.metric else Field()
 
 
+def _input_wait(row: Row) -> Field:
+    """Of a script's own loader. That of trainmark's feed gets a warning where it matters."""
+    share = row.input_wait_share
+    if share is None or not row.of.counted[0].record.spec.network.command:
+        return Field()
+    return Field(f"{100 * share.value:.1f}", share.value)
+
+
 def _to_target(row: Row) -> Field:
     if row.reached is None or row.time_to_target_s is None:
         return Field(row.reached_target or "")
@@ -139,6 +154,8 @@ _NUMBERS: list[tuple[str, Callable[[Row], Field], bool]] = [
     ("Runs", lambda row: Field(str(n), n) if (n := len(row.of.counted)) else Field(), False),
     ("Step (ms)", lambda row: _interval(row.step_ms), True),
     ("Samples/s", lambda row: _point(row.samples_per_s), True),
+    ("Tokens/s", lambda row: _point(row.tokens_per_s), True),
+    ("Input wait (%)", _input_wait, True),
     ("Epoch (s)", lambda row: _point(row.epoch_s), False),
     ("Speed-up", _speedup, True),
     ("Scaling", lambda row: _interval(row.scaling.ratio if row.scaling else None), False),
@@ -149,6 +166,7 @@ _NUMBERS: list[tuple[str, Callable[[Row], Field], bool]] = [
     ("Memory (MB)", lambda row: _plain(row.peak_memory_mb), False),
     ("GFLOP/s", lambda row: _plain(row.flops_per_s, 1e-9), False),
     ("Of ceiling (%)", lambda row: _plain(row.ceiling_share, 100), False),
+    ("MFU (%)", lambda row: _plain(row.mfu, 100), True),
     ("Energy (J)", lambda row: _plain(row.energy_j), False),
     ("Cost a run", lambda row: _plain(row.cost_of(row.train_s)), False),
 ]

@@ -59,11 +59,15 @@ class Objective(torch.nn.Module):
             self.loss = lambda targets, outputs: per_sample(targets, outputs).mean()
         elif own is None and classifies:
             self.loss = _crossentropy_for(outputs)
+        elif own is None and not classes:
+            raise UserError(
+                f"Dataset '{self.spec.data.name}' has no classes, so network '{name}' needs a "
+                "loss. Add one to its entry under `networks`, such as `loss: mse`."
+            )
         elif own is None:
-            wanted = f"({classes},), a logit a class" if classes else "a `loss`: it has no classes"
             raise UserError(
                 f"Network '{name}' gives outputs of shape {shape} a sample, but dataset "
-                f"'{self.spec.data.name}' needs {wanted}."
+                f"'{self.spec.data.name}' needs ({classes},), a logit a class."
             )
         if network.metric and not (classifies and network.metric == ACCURACY):
             self.metric = self._named(network.metric, "metric", labels, outputs)
