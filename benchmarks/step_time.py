@@ -67,7 +67,7 @@ def _compare(bench: Bench, network: str, case: Case) -> None:
         contenders["one thread"] = _in_turns(tuned, threads=1)
         contenders["scores"] = Contender([BASELINES / "lean_loop.py", *task, "--scores"], settings)
     if network == "cnn10":
-        kernels, onednn = BASELINES / "kernels.py", settings | {"TF_ENABLE_ONEDNN_OPTS": "1"}
+        kernels, onednn = BASELINES / "kernel_rates.py", settings | {"TF_ENABLE_ONEDNN_OPTS": "1"}
         contenders["onednn"] = _in_turns(tuned, onednn=True)
         contenders["matmul"] = Contender([kernels, "matmul", MATMUL_SIZE], onednn)
         contenders["convolutions"] = Contender([kernels, "convolutions", case.batch], onednn)
