@@ -11,6 +11,8 @@ from support.workflows import Workdir, eventually
 
 from trainmark.analysis.audit import audit_cells
 from trainmark.analysis.load import load_results
+from trainmark.analysis.summary import summarise
+from trainmark.report.tables.terminal import show_answer
 
 pytestmark = pytest.mark.cluster
 
@@ -110,8 +112,10 @@ def test_a_slow_node_is_measured_again_and_named(here):
     assert (status, [node["name"] for node in json.loads(output)["slow_nodes"]]) == (1, ["n2"])
 
 
-def test_with_no_slow_node_none_is_named(here):
+def test_with_no_slow_node_none_is_named(here, capsys):
     train(scripted(here, ONE_CORE | {"each": "node"}, repeats=3))
+    show_answer(summarise(load_results(here.study)), here.study)
+    assert f"trainmark fleet {here.study.root}" in capsys.readouterr().out
     status, output = fleet(here)
     assert (status, json.loads(output)["slow_nodes"]) == (0, [])
 

@@ -67,3 +67,15 @@ def test_the_fleet_study_pins_each_run_to_its_gpu_node_or_pair(tmp_path, monkeyp
     assert with_units(written, lambda device: [Node("d")])[1]["each-gpu"].startswith(
         "Needs a node with GPUs"
     )
+
+
+def test_profiles_that_find_nothing_are_absent_and_not_unsupported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    [written] = resolve_studies(load_config([], {"run": "fleet"}))
+    study, absent = with_units(written, lambda device: [Node("d")])
+    cells = study.manifest(lambda spec: absent.get(spec.cell.device)).cells
+    assert {cell.reason for cell in cells if cell.cell.network == "all-reduce"} == {
+        "Needs a node with GPUs, and found none.",
+        "Needs two nodes with GPUs, and found none.",
+        "Needs two nodes, and found none.",
+    }

@@ -8,7 +8,6 @@ from trainmark.records.read import current
 from trainmark.records.record import UNFINISHED, Record
 from trainmark.spec.errors import counted
 from trainmark.spec.run import RunSpec
-from trainmark.spec.support import unsupported_reason
 from trainmark.study.config import Device
 from trainmark.study.study import Study
 
@@ -54,7 +53,7 @@ class Standing:
     def __init__(self, study: Study, spec: RunSpec, situation: Situation) -> None:
         self.study, self.spec, self.situation = study, spec, situation
         self.records = situation.records.get(spec.key, [])
-        self.refusal = unsupported_reason(spec)
+        self.refusal = study.refusal(spec)
         self.lack = None if self.refusal else situation.lack(spec)
         self.settled: list[Record] = []
         self.again: dict[int, str] = {}  # by repeat, why its record does not settle it

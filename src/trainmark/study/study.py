@@ -43,10 +43,15 @@ class Study:
         specs = {spec.key: spec for spec in self.specs}
         return [replace(specs[key], repeat=repeat) for key, repeat in dict.fromkeys(wanted)]
 
+    def refusal(self, spec: RunSpec) -> str | None:
+        """A profile whose `each` found nothing has no shape yet, and is merely absent."""
+        is_placeholder = self.devices[spec.cell.device].each and not spec.shape.unit
+        return None if is_placeholder else unsupported_reason(spec)
+
     def manifest(self, skip_reason: Callable[[RunSpec], str | None]) -> Manifest:
         def entry(spec: RunSpec) -> Entry:
             plain = Entry(spec.cell, spec.key, spec.shape, largest=spec.key in self.largest)
-            if reason := unsupported_reason(spec) or self.unsupported.get(spec.key):
+            if reason := self.refusal(spec) or self.unsupported.get(spec.key):
                 return replace(plain, status="unsupported", reason=reason)
             if reason := skip_reason(spec):
                 return replace(plain, status="skipped", reason=reason)

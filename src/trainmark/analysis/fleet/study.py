@@ -42,7 +42,7 @@ def study_fleet(folder: StudyFolder) -> Fleet:
         if (work, part) not in done
     }
     notes = [*results.problems]
-    if others := len(results.cells) - len(placed):
+    if others := sum(bool(row.runs) and not _place(row) for row in results.cells):
         notes.append(f"Cells that are not pinned to a unit are left out: {others}.")
     if results.manifest.rehearsal:
         notes.append("This is a rehearsal on the CPU, and says nothing about any accelerator.")

@@ -1,5 +1,6 @@
 """The summary that ends a run."""
 
+import shlex
 import sys
 from dataclasses import replace
 
@@ -44,6 +45,8 @@ def show_answer(summary: Summary, folder: StudyFolder) -> None:
     found = answers(summary)
     said = [f"{answer.network}: {' '.join(answer.in_short)}" for answer in found[:_FEW_ROWS]]
     said += [answer.yaml.rstrip() for answer in found if answer.yaml]
+    if any(cell.shape.unit for cell in summary.results.manifest.cells):
+        said = [f"To name the slow nodes and GPUs: trainmark fleet {shlex.quote(str(folder.root))}"]
     console.print(Text("\n".join(["", *said, ""])), soft_wrap=not console.is_terminal)
     lines = []
     if measured := [row for row in summary.rows if row.of.runs]:
