@@ -30,7 +30,7 @@ def test_it_names_a_clear_best_and_its_lead(tmp_path):
         "The best throughput is 3,200 samples/s [3,200, 3,200], with gpu, batch 32."
     )
     assert "2.00\u00d7 [2.00, 2.00] the speed of its baseline, cpu, batch 32." in text
-    assert "Every other setting with such a time is clearly slower." in text
+    assert "Every other setting is clearly slower." in text
 
 
 def test_a_tie_is_said_first_and_crowns_no_setting(tmp_path):

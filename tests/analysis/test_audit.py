@@ -96,3 +96,10 @@ def test_bfloat16_is_allowed_what_rounding_was_seen_to_do(tmp_path, scale, by_ro
         precision="mixed_bfloat16", fingerprint=make_fingerprint(scale, nudged=nudged)
     )
     assert audits(tmp_path, [make_record(), low])[1].verdict == verdict
+
+
+def test_a_gradient_that_rounding_happened_to_lengthen_raises_no_alarm(tmp_path):
+    usual = make_fingerprint(1.5)
+    nudged = [Nudged(usual.loss, usual.gradient, usual.gradient_norms)] * 3
+    low = make_record(precision="mixed_bfloat16", fingerprint=make_fingerprint(2.8, nudged=nudged))
+    assert audits(tmp_path, [make_record(), low])[1].verdict == "unknown"

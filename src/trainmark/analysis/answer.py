@@ -12,6 +12,7 @@ from trainmark.analysis.summary import Row, Summary
 from trainmark.stats.intervals import Estimate
 from trainmark.stats.rounding import with_interval
 
+_TIMED = "setting with such a time"
 _TIMES = "\N{MULTIPLICATION SIGN}"
 _MOST_NAMED = 20
 _FEW_NAMED = 4
@@ -34,6 +35,7 @@ class _Contest:
     rate: Rate  # more is better
     values: Mapping[Row, Estimate]
     verb: str = "is"
+    entrant: str = "setting"
 
 
 def answers(summary: Summary) -> list[Answer]:
@@ -108,7 +110,7 @@ def _paragraphs(rows: list[Row], summary: Summary) -> Iterator[list[str]]:
         yield [*_standing(best, contest, summary), _gain(best, summary)]
     if epochs:
         best = min(epochs, key=lambda row: epochs[row].value)
-        contest = _Contest("shortest epoch", " s", epoch_rate, epochs, "takes")
+        contest = _Contest("shortest epoch", " s", epoch_rate, epochs, "takes", _TIMED)
         among = "This compares only the histories that have no step times." if rates else ""
         yield [*_standing(best, contest, summary), _gain(best, summary), among]
     if not rates and not epochs:
@@ -130,7 +132,8 @@ def _to_target(rows: list[Row], summary: Summary) -> list[str]:
     # The time of the few runs that got there would flatter a setting that often fails to.
     reliable = {row: times[row] for row in times if row.reached and len(set(row.reached)) == 1}
     among = " among settings that always reached it" if 0 < len(reliable) < len(times) else ""
-    contest = _Contest(f"best time to {target}{among}", " s", _target_rate, reliable or times)
+    title = f"best time to {target}{among}"
+    contest = _Contest(title, " s", _target_rate, reliable or times, entrant=_TIMED)
     best = min(contest.values, key=lambda row: times[row].value)
     said = _standing(best, contest, summary, f"; {best.reached_target} runs reached it")
     return said if reliable else [*said, "No setting reached the target in all of its runs."]
@@ -161,7 +164,7 @@ def _standing(best: Row, contest: _Contest, summary: Summary, aside: str = "") -
         opening,
         f"It is {with_interval(second.ratio, _TIMES)} as fast as the next, "
         f"{_name(ranked[0], summary)}{_in_brackets(list(second.notes))}.",
-        "" if tied else "Every other setting with such a time is clearly slower.",
+        "" if tied else f"Every other {contest.entrant} is clearly slower.",
     ]
 
 
@@ -174,7 +177,7 @@ def _tie(rows: list[Row], contest: _Contest, summary: Summary, slower: int) -> l
         f"{len(rows)} settings tie for the {contest.title}: {some_of(names, _FEW_NAMED, '; ')}.",
         rest,
         f"They measure from {ends[0]} to {ends[1]}, and the runs cannot tell them apart.",
-        f"Every other setting with such a time is clearly slower than {names[0]}." * bool(slower),
+        f"Every other {contest.entrant} is clearly slower than {names[0]}." * bool(slower),
     ]
 
 

@@ -33,7 +33,7 @@ WEIGHTS_TOLERANCE = 1e-4
 # the floor. benchmarks/audit_rates.py measures how often this errs either way.
 ROUNDING_FACTOR = 3
 ROUNDING_FLOOR = Tolerance(loss=1e-2, gradient=0.08, matters=0.05)
-_HALVED = 0.5  # the error in its length of a gradient that was averaged twice
+_BLUNT = 0.5  # with so much allowed in its length, a doubled or halved gradient can pass
 REPLAY_FACTOR = 10
 REPLAY_FLOOR = Drift(loss=1e-3, metric=0.02, updates=0.02)
 
@@ -83,8 +83,9 @@ def gaps_beyond_rounding(mine: Fingerprint, theirs: Fingerprint) -> list[Gap]:
     """A deep network's gradient can point anywhere in bfloat16, and still keep its length."""
 
     def gaps(one: Fingerprint, other: Fingerprint) -> list[Gap]:
-        lengths = [[math.hypot(*each.gradient_norms)] for each in (one, other)]
-        length = Gap("gradients' length", _distance(*lengths), ROUNDING_FLOOR.gradient)
+        # Against the shorter, so that twice as long and half as long are the same error.
+        short, long = sorted([math.hypot(*each.gradient_norms)] for each in (one, other))
+        length = Gap("gradients' length", _distance(long, short), ROUNDING_FLOOR.gradient)
         return [*fingerprint_gaps(one, other, ROUNDING_FLOOR), length]
 
     trials = [gaps(replace(own, **vars(n)), own) for own in (mine, theirs) for n in own.nudged]
@@ -164,7 +165,7 @@ def judge(mine: Fingerprint, theirs: Fingerprint, tolerance: Tolerance, name: st
         if mine.nudged
         else fingerprint_gaps(mine, theirs, tolerance)
     )
-    if is_blunt := bool(mine.nudged) and gaps[-1].allowed >= _HALVED:
+    if is_blunt := bool(mine.nudged) and gaps[-1].allowed >= _BLUNT:
         gaps = [gaps[0], gaps[-1]]
     # Written so that a gap that is not a number fails.
     if gap := next((gap for gap in gaps if not gap.size <= gap.allowed), None):
