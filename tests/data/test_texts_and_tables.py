@@ -105,3 +105,11 @@ def test_named_arrays_stay_aligned_through_the_split(read, tmp_path):
         assert (b[:, 0] % 2 == y).all()
     with pytest.raises(UserError, match="it has no array 'c'"):
         read("t.npz", inputs=["a", "c"])
+
+
+@pytest.mark.parametrize("slip", ["Café", "café.", "cafe\u0301", "\uff43afé"])
+def test_a_class_spelled_in_two_ways_is_refused_unless_it_is_meant(read, slip):
+    table = f"size,kind\n1,café\n2,tea\n3,{slip}\n"
+    with pytest.raises(UserError, match="Spell them alike, or set classes: 3"):
+        read("t.csv", table, target="kind")
+    assert sorted(read("t.csv", target="kind", classes=3)[1]["y_train"]) == [0, 1, 2]

@@ -1,6 +1,7 @@
 """A table in a CSV or Parquet file: columns of numbers, or one of text, and a target."""
 
 import io
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,20 @@ def targets_in(table: pd.DataFrame, entry: Dataset) -> Array:
         return numbers_in(table, str(entry.target))
     names = column.astype(str).str.strip().where(column.notna(), "")
     _check_filled(column, names != "", "a class")
+    if not entry.classes:
+        _check_spelling(names)
     return names.to_numpy(str)
+
+
+def _check_spelling(names: "pd.Series[str]") -> None:
+    first: dict[str, str] = {}
+    for name in names.unique():
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (other := first.setdefault(plain, name)) != name:
+            raise UserError(
+                f"column '{names.name}' has the classes {other!a} and {name!a}. Spell them alike, "
+                f"or set classes: {names.nunique()} if they really differ."
+            )
 
 
 def numbers_in(table: pd.DataFrame, name: str) -> Array:
