@@ -69,6 +69,13 @@ def test_runs_that_do_not_fit_together_go_in_sequence(tmp_path, monkeypatch, fre
     assert len(list(itertools.groupby(name for *_, name in steps_in(tmp_path)))) == 2
 
 
+@pytest.mark.parametrize(("free_mb", "together"), [(4000, 5), (7000, 8), (500, 1)])
+def test_a_small_machine_has_room_for_several_idle_runs(tmp_path, monkeypatch, free_mb, together):
+    tickets = list(queued(tmp_path, NOTING, COMMAND, **study(*"abcdefgh")).tickets.values())
+    monkeypatch.setattr(company, "_free_bytes", lambda: free_mb * 2**20)
+    assert company.that_fit(tickets) == tickets[:together]
+
+
 def test_a_run_that_is_killed_in_company_runs_again_alone(tmp_path):
     (other, fragile), _ = launched(tmp_path, NOTING, COMMAND, **study("a", "fragile"))
     assert (other.status, fragile.status, fragile.launch.turns) == ("ok", "ok", None)

@@ -19,8 +19,9 @@ from trainmark.machine.memory import host_memory_bytes
 from trainmark.machine.programs import die_with_parent
 from trainmark.records.record import new_id
 
-# About what a process holds once it has imported its framework.
-_IDLE_PROCESS_BYTES = 2**30
+# A process and its launchers hold 0.2 to 0.4 GB once the framework is imported. The figure for
+# an accelerator allows for its driver, and is a guess.
+_IDLE_CPU_BYTES, _IDLE_ACCELERATOR_BYTES = 400 * 2**20, 2**30
 # A run is let in if there is this much room, relative to the most that one has taken so far.
 _HEADROOM = 1.5
 
@@ -106,7 +107,9 @@ def that_fit(tickets: list[Ticket]) -> list[Ticket]:
     """The first ones, whose idle processes take at most half of the free memory."""
     room, fitting = _free_bytes() / 2, list[Ticket]()
     for ticket in tickets:
-        room -= _IDLE_PROCESS_BYTES * ticket.job.spec.processes_a_node
+        spec = ticket.job.spec
+        idle = _IDLE_CPU_BYTES if spec.shape.kind == "cpu" else _IDLE_ACCELERATOR_BYTES
+        room -= idle * spec.processes_a_node
         if room >= 0 or not fitting:
             fitting.append(ticket)
     return fitting
