@@ -118,6 +118,9 @@ StudyConfig:
     [adds rounds](../docs/best-setting.md) until each comparison is settled.
   seed: Repeat r uses `seed + r`.
   trace: Writes a Chrome trace of three steps of each cell's first repeat, as it is measured.
+  timed_seconds: >-
+    If a run's training takes less than this, [further steps](../docs/method.md#short-runs) follow,
+    which count only towards its step time. It does not apply to a `command` or to `all-reduce`.
   checkpoint_seconds: The time between checkpoints.
   stall_seconds: A run that makes no progress for this long is a `timeout`.
   device_data_mb:

@@ -84,6 +84,39 @@ def test_a_run_in_seconds_ends_with_the_window_that_reaches_them(job):
     assert sum(measured(job, Countdown()).timing.window_s) == 1.5
 
 
+def test_a_short_run_is_timed_for_longer_and_nothing_else_of_it_changes(job):
+    plain, workload = measured(job, plain_workload := Countdown()), Countdown()
+    longer = measured(replace(job, least_timed_s=10), workload)
+    assert (sum(longer.timing.window_steps), sum(longer.timing.window_s)) == (80, 10)
+    assert (longer.history, longer.curve, longer.cost.energy_j) == (
+        plain.history,
+        plain.curve,
+        None,
+    )
+    assert (measure(longer).train_s, measure(longer).samples) == (3, 240)
+    assert workload.steps == plain_workload.steps
+    assert measured(replace(job, least_timed_s=3), Countdown()).timing == plain.timing
+
+
+def test_a_run_killed_in_its_further_steps_resumes_from_its_training(job):
+    job = replace(job, least_timed_s=10, checkpoint_s=0.1)
+    with pytest.raises(Killed):
+        measured(job, Countdown(dies_at=40))
+    resumed = measured(job, Countdown())
+    assert (resumed.timing.resumed_at_steps, resumed.history.steps) == ([22], [8] * 3)
+    assert sum(resumed.timing.window_s) == 10
+
+
+def test_a_run_told_to_stop_in_its_further_steps_is_still_filed(job):
+    class Stopped(Countdown):
+        def set_learning_rate(self, rate):
+            if self.steps == 32:
+                signal.raise_signal(signal.SIGTERM)
+
+    record = measured(replace(job, least_timed_s=10), Stopped())
+    assert (record.status, sum(record.timing.window_steps)) == ("ok", 34)
+
+
 def test_a_run_killed_before_its_first_checkpoint_leaves_what_it_had_timed(job, tmp_path):
     with pytest.raises(Killed):
         measured(replace(job, checkpoint_s=1e9), Countdown(dies_at=20))

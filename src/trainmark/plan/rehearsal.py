@@ -56,7 +56,7 @@ def rehearsal_of(study: Study, cache: Path) -> Study:
         name: f"CPU as {name}" for name, device in study.devices.items() if device.kind != "cpu"
     }
     # Shrunken runs tell nothing of which cell is best, or of how long the study takes.
-    once = {"repeats": 1, "search": None, "budget_minutes": None}
+    once = {"repeats": 1, "search": None, "budget_minutes": None, "timed_seconds": None}
     return replace(
         study,
         name=name,

@@ -32,6 +32,7 @@ class Job:
     files: list[str] = field(default_factory=list)  # all that the hash of the source covers
     workdir: str | None = None  # from which the source's relative paths start
     takes_turns: bool = False  # with other runs, as its launcher tells it through the run folder
+    least_timed_s: float | None = None  # a shorter training is followed by more timed steps
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -174,6 +174,7 @@ class StudyConfig(Section):
     epochs: Count | None = None
     steps: Count | None = None
     seconds: Positive | None = None
+    timed_seconds: Positive | None = None
     warmup_steps: Count | None = None
     target_accuracy: Fraction | None = None
     target: TargetConfig | None = None

@@ -144,6 +144,8 @@ class TrainingLoop:
             done = (
                 progress.training_s / seconds if seconds else progress.step / (self._last_step or 1)
             )
+            if self.job.least_timed_s:
+                done = min(done, progress.training_s / self.job.least_timed_s)
             with self.sensors.paused():
                 await_turn(
                     self.job, self.world, self.workload, "train", done, lambda: self.terminated
@@ -202,15 +204,18 @@ class TrainingLoop:
         if self._finished():
             return False
         if terminated or checkpoint_due:
-            state = self.workload.snapshot()  # every rank: reading may take a collective
-            if self.world.rank == 0:
-                checkpoint.save(self.folder, progress, state)
-            self._saved_at = self.clock()
+            self._save_checkpoint()
         if self.clock() - self._logged_at >= LOG_EVERY_S:
             loss = "" if self.spec.data == NO_DATA else f": loss {losses[-1]:.4g}"
             self._log(f"step {progress.step}{loss}")
         self._interrupted = terminated
         return not terminated
+
+    def _save_checkpoint(self) -> None:
+        state = self.workload.snapshot()  # every rank: reading may take a collective
+        if self.world.rank == 0:
+            checkpoint.save(self.folder, self.progress, state)
+        self._saved_at = self.clock()
 
     def _agreed(self, *wishes: bool) -> list[bool]:
         """Nodes' clocks and signals differ, and all must stop or save at the same step."""

@@ -28,6 +28,7 @@ from trainmark.worker.observe.evidence import (
 from trainmark.worker.observe.profile import write_trace
 from trainmark.worker.observe.provenance import software_versions
 from trainmark.worker.observe.sensors import peak_host_memory_mb
+from trainmark.worker.overtime import work_overtime
 from trainmark.worker.progress import Progress
 from trainmark.worker.suspensions import Suspensions
 from trainmark.worker.turns import await_turn
@@ -78,6 +79,8 @@ def measure_run(
         device_memory_mb=loop.sensors.device_memory_mb(),
         energy_j=loop.sensors.energy_j(),
     )
+    if not loop.diverged:
+        work_overtime(loop, lambda: draft_so_far(job, world, measured))
     record = replace(measured, disturbance=loop.sensors.disturbance(), cost=cost)
     if loop.diverged:
         reason = f"The loss was not finite by step {progress.step}; lower the learning rate."
