@@ -79,8 +79,7 @@ class Queue:
             tpu_address=device.address,
             files=[str(file) for file in study.files.get(spec.cell.network, [])],
             workdir=str(Path.cwd()) if source or spec.network.command else None,
-            # A probe is not compared, and without a history all timed steps count as training.
-            least_timed_s=None if spec.probe or spec.data == NO_DATA else settings.timed_seconds,
+            least_timed_s=settings.timed_seconds if spec.may_work_overtime else None,
         )
         variant = spec.key.removeprefix(f"{cell.network}-{cell.device}-b{cell.batch}-")
         name = f"{study.name}/{cell.network}/{cell.device}/{cell.batch}/{variant}/{run.repeat}"

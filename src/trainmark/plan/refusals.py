@@ -70,7 +70,7 @@ def _check_probe(spec: RunSpec, host_memory_mb: float | None) -> None:
 def _check_budget(study: Study, cells: list[CellPlan], *, side_by_side: bool) -> None:
     if not (budget := study.settings.budget_minutes):
         return
-    each_s = [least_s(cell.spec) for cell in cells]
+    each_s = [least_s(cell.spec, study.settings.timed_seconds) for cell in cells]
     if (round_s := max(each_s) if side_by_side else sum(each_s)) > 60 * budget:
         raise UserError(
             f"budget_minutes: {budget:g} is too little. One round of {counted(len(cells), 'cell')} "

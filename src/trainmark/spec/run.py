@@ -188,6 +188,11 @@ class RunSpec:
         return (self.shape.replicas or 1) if self.workload in ("torch", "all-reduce") else 1
 
     @property
+    def may_work_overtime(self) -> bool:
+        """A probe is not compared, and without a history all timed steps count as training."""
+        return not self.probe and self.data != NO_DATA
+
+    @property
     def total_steps(self) -> int | None:
         """None for a run that is counted in seconds."""
         epochs = self.training.epochs
