@@ -185,3 +185,20 @@ def test_each_rank_under_torchrun_is_timed(tmp_path):
         ["CPU:0", "CPU:1"],
         "gloo",
     )
+
+
+def test_a_profile_s_threads_hold_although_snakemake_sets_each_library_s(tmp_path, monkeypatch):
+    for library in ("OMP", "OPENBLAS", "GOTO", "MKL"):
+        monkeypatch.setenv(f"{library}_NUM_THREADS", "2")
+    script = """
+import os, numpy
+from trainmark import timed
+
+square = numpy.ones((512, 512))
+square @ square
+print("threads:", len(os.listdir("/proc/self/task")), os.environ.get("MKL_NUM_THREADS"))
+for _ in timed(range(10**9)):
+    square @ square
+"""
+    _, (log,) = launched(tmp_path, script, "python train.py", device={"kind": "cpu", "threads": 1})
+    assert "threads: 1 None" in log

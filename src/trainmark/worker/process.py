@@ -25,6 +25,9 @@ _MALLOC = {
     "MALLOC_MMAP_MAX_": (-4, 0),
     "MALLOC_TRIM_THRESHOLD_": (-1, -1),
 }
+# Snakemake sets these to the cores of the whole job, and their libraries would prefer them to
+# OMP_NUM_THREADS. An idle pool that is too large also spins during another run's turn.
+_OVERRIDING_OMP = tuple(f"{name}_NUM_THREADS" for name in ("OPENBLAS", "GOTO", "MKL", "NUMEXPR"))
 RECORDED_SETTINGS = (
     *_MALLOC,
     "CUDA_VISIBLE_DEVICES",
@@ -45,7 +48,9 @@ def thread_count(asked: int | None) -> int:
 
 def prepare(cell: Cell, shape: Shape, threads: int) -> None:
     """What holds for every workload."""
-    os.environ["OMP_NUM_THREADS"] = str(threads)
+    os.environ["OMP_NUM_THREADS"] = os.environ["VECLIB_MAXIMUM_THREADS"] = str(threads)
+    for name in _OVERRIDING_OMP:
+        os.environ.pop(name, None)
     if shape.kind != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.update(cell.environment)
