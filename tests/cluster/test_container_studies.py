@@ -253,3 +253,17 @@ def test_a_failed_build_names_its_cause_and_its_log(tmp_path):
     assert "Traceback" not in output_of(folder)
     assert records_of(folder) == []
     assert engines.containers() == []
+
+
+@both_engines
+def test_short_runs_take_turns_in_containers_and_learn_the_same(tmp_path, engine, host_record):
+    grid = {"network": "mine", "device": "cpu", "batch": 32, "env.NAME": ["a", "b"]}
+    study = {"grid": grid, "interleave": True, "timed_seconds": 2}
+    folder = make_folder(tmp_path, engines.settings(engine) | {"runtime": engine}, **study)
+    run(folder)
+    one, other = records = records_of(folder)
+    assert one["launch"]["turns"] == other["launch"]["turns"] is not None
+    for record in records:
+        assert (record["status"], record["launch"]["runtime"]) == ("ok", engine)
+        assert record["history"]["loss"] == pytest.approx(host_record["history"]["loss"], abs=1e-6)
+        assert sum(record["timing"]["window_s"]) > 1  # the start of each turn is left out

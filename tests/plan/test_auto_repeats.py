@@ -112,8 +112,9 @@ def test_fixed_repeats_keep_to_a_budget_and_use_a_stated_resolution(study):
     assert "The budget allows no more" in make_plan(load_config()).studies[0].cells[0].reason
 
 
-def test_a_budget_too_small_for_one_round_is_refused_with_the_time_needed(study):
-    study({"batch": [10, 20, 30]}, epochs=None, seconds=55, budget_minutes=2, **AUTO)
+@pytest.mark.parametrize("length", [{"epochs": None, "seconds": 55}, {"timed_seconds": 55}])
+def test_a_budget_too_small_for_one_round_is_refused_with_the_time_needed(study, length):
+    study({"batch": [10, 20, 30]}, budget_minutes=2, **length, **AUTO)
     with pytest.raises(UserError, match=r"3 cells needs at least 3 minutes\. Raise it to 3 or"):
         make_plan(load_config())
     assert make_plan(load_config(), cluster=True).studies[0].pending()

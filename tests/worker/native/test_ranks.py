@@ -142,6 +142,15 @@ def test_a_run_that_is_killed_at_random_ends_with_the_same_losses(workers, recor
     assert (resumed.curve, resumed.history.val_loss) == (whole.curve, whole.history.val_loss)
 
 
+def test_sharded_ranks_that_are_timed_for_longer_learn_the_same(workers, records):
+    (workers.root / "orders").write_text("")
+    whole = records["sharded"]
+    wanted_s = sum(whole.timing.window_s) + 1
+    longer = workers.finish(workers.native(least_timed_s=wanted_s, **KILLED["sharded"]))
+    assert (longer.status, longer.curve) == ("ok", whole.curve)
+    assert sum(longer.timing.window_s) > wanted_s - 0.5  # the slowest rank's clock decides
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
