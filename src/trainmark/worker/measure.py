@@ -5,6 +5,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -71,7 +72,8 @@ def measure_run(
         curve=progress.curve if has_scores else Curve(),
     )
     loop = TrainingLoop(job, workload, progress, step_s, world, clock)
-    loop.run(lambda: draft_so_far(job, world, measured))
+    keep_draft = partial(draft_so_far, job, world, measured)
+    loop.run(keep_draft)
     size = workload.size()
     cost = replace(
         size,
@@ -80,7 +82,7 @@ def measure_run(
         energy_j=loop.sensors.energy_j(),
     )
     if not loop.diverged:
-        work_overtime(loop, lambda: draft_so_far(job, world, measured))
+        work_overtime(loop, keep_draft)
     record = replace(measured, disturbance=loop.sensors.disturbance(), cost=cost)
     if loop.diverged:
         reason = f"The loss was not finite by step {progress.step}; lower the learning rate."

@@ -11,18 +11,21 @@ from trainmark.worker.progress import Progress
 
 def work_overtime(trained: TrainingLoop, keep_draft: Callable[[], None]) -> None:
     workload, wanted_s = trained.workload, trained.job.least_timed_s
-    if not wanted_s or workload.largest_on_any_rank([trained.progress.training_s])[0] >= wanted_s:
+    if not wanted_s:
+        return
+    trained_s = workload.largest_on_any_rank([trained.progress.training_s])[0]
+    if trained_s >= wanted_s:
         return
     state = workload.snapshot()
     with suppress(Interrupted):  # the training is whole, so the run is still examined and filed
-        _Overtime(trained).run(keep_draft)
+        _Overtime(trained, trained_s / trained.progress.step).run(keep_draft)
     workload.restore(state)
 
 
 class _Overtime(TrainingLoop):
     """It shares the training's windows and sensors, and its own history is thrown away."""
 
-    def __init__(self, trained: TrainingLoop) -> None:
+    def __init__(self, trained: TrainingLoop, step_s: float) -> None:
         job, done = trained.job, trained.progress
         spec = replace(
             job.spec,
@@ -30,7 +33,6 @@ class _Overtime(TrainingLoop):
             data=replace(job.spec.data, test_samples=0),
         )
         progress = Progress(None, None, done.timing, step=done.step, training_s=done.training_s)
-        step_s = trained.workload.largest_on_any_rank([done.training_s / done.step])[0]
         super().__init__(
             replace(job, spec=spec),
             trained.workload,
