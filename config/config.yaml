@@ -60,7 +60,7 @@ studies:
     baseline: {device: cpu}
     optimizer: {name: adam, learning_rate: 0.001}
     epochs: 2
-    timed_seconds: 1.5 # two epochs of mlp are too short to time, so it then takes further steps
+    timed_seconds: 2 # two epochs of mlp are too short to time, so it then takes further steps
     target_accuracy: 0.7
     interleave: true # the runs of a round take turns, so that the machine's drift falls on all alike
     repeats: 3 # one run gives no interval; the report says how many would give 5%

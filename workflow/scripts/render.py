@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from trainmark.machine.locks import host_lock
+from trainmark.report.figures.picture import Picture
 from trainmark.spec.paths import StudyFolder
 from trainmark.workflow.script import plain_failure
 
@@ -21,8 +22,6 @@ with plain_failure(), host_lock(exclusive=False):
     elif step == "plots":
         drawn.write_bytes(msgspec.json.encode(outputs.write_figures(folders[0])))
     elif step == "report":
-        from trainmark.report.figures.catalogue import Picture
-
         pictures = msgspec.json.decode(drawn.read_bytes(), type=list[Picture])
         outputs.write_report(folders[0], pictures)
     else:

@@ -7,11 +7,11 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from trainmark.analysis.load import load_results
 from trainmark.analysis.summary import Summary, summarise
 from trainmark.report.best import write_best
+from trainmark.report.figures.picture import Picture
 from trainmark.report.tables.display import paper_table, summary_table
 from trainmark.report.tables.latex import latex, numbers
 from trainmark.report.tables.markdown import markdown
@@ -19,9 +19,6 @@ from trainmark.report.tables.terminal import show, show_answer
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import atomic_file, write_atomically
 from trainmark.spec.paths import StudyFolder
-
-if TYPE_CHECKING:
-    from trainmark.report.figures.catalogue import Picture
 
 _SUFFIXES = ("png", "pdf")
 
@@ -38,17 +35,19 @@ def write_tables(folder: StudyFolder) -> None:
         _write_tables(summary, folder)
 
 
-def write_figures(folder: StudyFolder) -> "list[Picture]":
+def write_figures(folder: StudyFolder) -> list[Picture]:
     with _rendering(folder) as summary:
         return _write_figures(summary, folder)
 
 
-def write_report(folder: StudyFolder, drawn: "list[Picture] | None" = None) -> None:
+def write_report(folder: StudyFolder, drawn: list[Picture] | None = None) -> None:
     """It never takes the figures on the disk, which may be older than the records."""
-    from trainmark.report.figures.catalogue import pictures
-
     with _rendering(folder) as summary:
-        _write_report(summary, pictures(summary, ["png"]) if drawn is None else drawn, folder)
+        if drawn is None:
+            from trainmark.report.figures.catalogue import pictures
+
+            drawn = pictures(summary, ["png"])
+        _write_report(summary, drawn, folder)
 
 
 def print_summary(folder: StudyFolder) -> None:
@@ -97,7 +96,7 @@ def _write_tables(summary: Summary, folder: StudyFolder) -> None:
     write_atomically(folder.tables / "numbers.tex", numbers(summary))
 
 
-def _write_figures(summary: Summary, folder: StudyFolder) -> "list[Picture]":
+def _write_figures(summary: Summary, folder: StudyFolder) -> list[Picture]:
     from trainmark.report.figures.catalogue import pictures, possible_names
 
     drawn = pictures(summary, _SUFFIXES)
@@ -113,7 +112,7 @@ def _write_figures(summary: Summary, folder: StudyFolder) -> "list[Picture]":
     return drawn
 
 
-def _write_report(summary: Summary, drawn: "list[Picture]", folder: StudyFolder) -> None:
+def _write_report(summary: Summary, drawn: list[Picture], folder: StudyFolder) -> None:
     from trainmark.report.page import report_html
 
     write_atomically(folder.report, report_html(summary, drawn))

@@ -1,7 +1,6 @@
 """report.html: one file that needs no network."""
 
 from base64 import b64encode
-from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
@@ -14,12 +13,10 @@ from trainmark.analysis.load import CellRuns
 from trainmark.analysis.software import software_of
 from trainmark.analysis.summary import Row, Summary
 from trainmark.records.record import Record
+from trainmark.report.figures.picture import Picture
 from trainmark.report.tables.display import REHEARSAL, summary_table
 from trainmark.spec.run import RunSpec
 from trainmark.stats.rounding import rounded
-
-if TYPE_CHECKING:
-    from trainmark.report.figures.catalogue import Picture
 
 _MOST_OPS = 5
 
@@ -37,7 +34,7 @@ def page_template(name: str) -> Template:
     return environment.get_template(name)
 
 
-def report_html(summary: Summary, pictures: "list[Picture]") -> str:
+def report_html(summary: Summary, pictures: list[Picture]) -> str:
     absent, unmeasured = not_measured(summary)
     return page_template("report.html").render(
         manifest=summary.manifest,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from trainmark.report.figures.arrangement import Arrangement, arrange, group
 from trainmark.report.figures.canvas import Drawing, encode, paper_style
 from trainmark.report.figures.curves import Curves, draw_curves
 from trainmark.report.figures.listed import MOST_LINES, draw_listed, in_listed_order
+from trainmark.report.figures.picture import Picture
 from trainmark.report.figures.quantities import Quantity
 from trainmark.spec.cell import axes_of
 
@@ -27,14 +28,6 @@ from trainmark.spec.cell import axes_of
 _LIMITS, _LIMITS_OF_A_LARGE_GRID = (3, 15), (1, 6)  # pages, and panels on each
 _LARGE_GRID = 200
 _REHEARSAL = "A rehearsal: shrunken and run on the CPU."
-
-
-@dataclass(frozen=True)
-class Picture:
-    name: str
-    caption: str
-    width_in: float
-    files: dict[str, bytes]  # by suffix
 
 
 def pictures(summary: Summary, suffixes: Sequence[str]) -> list[Picture]:
