@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from trainmark.analysis.run import measure
+from trainmark.machine.gpu_sensors import Gpus
 from trainmark.records.read import readable_draft
 from trainmark.records.record import CUT_OFF, Evidence, Record
 from trainmark.spec.cell import Cell
@@ -88,13 +89,16 @@ def test_a_short_run_is_timed_for_longer_and_nothing_else_of_it_changes(job):
     plain, workload = measured(job, plain_workload := Countdown()), Countdown()
     longer = measured(replace(job, least_timed_s=10), workload)
     assert (sum(longer.timing.window_steps), sum(longer.timing.window_s)) == (80, 10)
-    assert (longer.history, longer.curve, longer.cost.energy_j) == (
-        plain.history,
-        plain.curve,
-        None,
-    )
+    assert (longer.history, longer.curve) == (plain.history, plain.curve)
     assert (measure(longer).train_s, measure(longer).samples) == (3, 240)
     assert workload.steps == plain_workload.steps
+
+
+def test_energy_is_that_of_the_training_without_evaluation_or_further_steps(job, monkeypatch):
+    workload, watts = Countdown(), 200
+    monkeypatch.setattr(Gpus, "energy_j", lambda _: watts * workload.now)
+    record = measured(replace(job, least_timed_s=10), workload)
+    assert record.cost.energy_j == watts * 24 * STEP_S
     assert measured(replace(job, least_timed_s=3), Countdown()).timing == plain.timing
 
 
