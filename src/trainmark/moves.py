@@ -87,7 +87,10 @@ NAMES = {
     "data.images": {"data.image_splits": "Labelled"},
     "records.released": {"plan.planner": "why_again"},
     "worker.keras.steppers": {"worker.loop": "in_windows"},
-    "worker.loop": {"worker.keras.released": "Loop"},
+    "worker.loop": {
+        "worker.keras.released": "Loop",
+        "worker.windows": "SHORTEST_WINDOW_S LONGEST_WINDOW_S WINDOWS_A_RUN",
+    },
     "worker.measure": {
         "worker.keras.released": "measure",
         "worker.feed": "DATA_SHARE_OF_MEMORY",

@@ -1,7 +1,9 @@
 """The measuring loop, with a workload that has no framework and a clock that only it moves."""
 
+import math
 import signal
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from trainmark.spec.job import Job
 from trainmark.spec.paths import RunFolder
 from trainmark.spec.run import DataSpec, Optimizer, RunSpec, Shape, Training
 from trainmark.spec.world import World
-from trainmark.worker import suspensions
+from trainmark.worker import suspensions, turns
 from trainmark.worker.measure import measure_run
 from trainmark.worker.workload import Workload
 
@@ -92,6 +94,7 @@ def test_a_short_run_is_timed_for_longer_and_nothing_else_of_it_changes(job):
     assert (longer.history, longer.curve) == (plain.history, plain.curve)
     assert (measure(longer).train_s, measure(longer).samples) == (3, 240)
     assert workload.steps == plain_workload.steps
+    assert measured(replace(job, least_timed_s=3), Countdown()).timing == plain.timing
 
 
 def test_energy_is_that_of_the_training_without_evaluation_or_further_steps(job, monkeypatch):
@@ -99,7 +102,6 @@ def test_energy_is_that_of_the_training_without_evaluation_or_further_steps(job,
     monkeypatch.setattr(Gpus, "energy_j", lambda _: watts * workload.now)
     record = measured(replace(job, least_timed_s=10), workload)
     assert record.cost.energy_j == watts * 24 * STEP_S
-    assert measured(replace(job, least_timed_s=3), Countdown()).timing == plain.timing
 
 
 def test_a_run_killed_in_its_further_steps_resumes_from_its_training(job):
@@ -215,3 +217,51 @@ def test_epochs_of_two_quick_steps_make_windows_long_enough_to_time(job, monkeyp
         [(1 / n + 1 / (n + 1)) / 2 for n in range(1, 1000, 2)]
     )
     assert record.history.learning_rate == pytest.approx([0.01] * 100 + [0.001] * 400)
+
+
+class Dispatching(Countdown):
+    """Its steps take 2 ms, or `cold` times that while it warms up, and each window 3 ms more."""
+
+    def __init__(self, cold=1, dies_at=math.inf):
+        super().__init__()
+        self.step_s, self.last_step = 0.002 * cold, dies_at
+
+    def restore(self, state):
+        super().restore(state)
+        self.step_s = 0.002
+
+    def train(self, windows, on_window, clock):
+        for window in windows:
+            if self.steps >= self.last_step:
+                raise Killed
+            started, numbers = clock(), self.steps + 1 + np.arange(len(window))
+            self.now, self.steps = self.now + 0.003 + len(window) * self.step_s, numbers[-1]
+            if not on_window(np.c_[1 / numbers, 0 * numbers], clock() - started):
+                return
+
+
+def in_turns(job, monkeypatch, epoch_steps, training):
+    monkeypatch.setattr(turns, "_ask", lambda *_: None)
+    data = replace(job.spec.data, train_samples=10 * epoch_steps, test_samples=0)
+    return replace(job, takes_turns=True, spec=replace(job.spec, data=data, training=training))
+
+
+def test_equal_runs_in_turns_get_one_step_time_whatever_their_epochs_and_warm_up(job, monkeypatch):
+    step_ms = []
+    for epoch_steps, cold in product([3, 11, 14, 26, 40, 93], [0.8, 1, 1.2, 1.5]):
+        each = in_turns(job, monkeypatch, epoch_steps, Training(seconds=2))
+        step_ms.append(measure(measured(each, Dispatching(cold))).step_ms)
+    assert max(step_ms) < 1.02 * min(step_ms)
+
+
+@pytest.mark.parametrize("again_in_turns", [True, False])
+def test_a_run_killed_amid_short_epochs_resumes_with_each_of_them_whole(
+    job, monkeypatch, again_in_turns
+):
+    job = in_turns(replace(job, checkpoint_s=0.01), monkeypatch, 11, Training(epochs=30))
+    with pytest.raises(Killed):
+        measured(job, Dispatching(dies_at=150))
+    resumed = measured(replace(job, takes_turns=again_in_turns), Dispatching(cold=20))
+    assert resumed.timing.resumed_at_steps[0] % 11
+    assert resumed.history.steps == [11] * 30
+    assert resumed.history.loss == pytest.approx((1 / np.arange(1, 331)).reshape(30, 11).mean(1))

@@ -21,8 +21,8 @@ def build(shape, classes):
 SLOWLY = """
 import time
 from trainmark.worker.observe import sensors
-from trainmark.worker import loop
-loop.SHORTEST_WINDOW_S = loop.LONGEST_WINDOW_S = 1e-9
+from trainmark.worker import windows
+windows.SHORTEST_WINDOW_S = windows.LONGEST_WINDOW_S = 1e-9
 read = sensors.Sensors.read
 sensors.Sensors.read = lambda *given: (time.sleep(0.05), read(*given))
 """

@@ -20,14 +20,9 @@ from trainmark.worker.outcomes import Interrupted
 from trainmark.worker.progress import Progress
 from trainmark.worker.suspensions import Suspensions
 from trainmark.worker.turns import await_turn
+from trainmark.worker.windows import Turns, Windows, in_windows, lead_and_rest
 from trainmark.worker.workload import Clock, OnWindow, Workload
 
-# A window is long enough to dwarf its syncs, and short enough for SIGTERM to be heard in time.
-SHORTEST_WINDOW_S, LONGEST_WINDOW_S = 0.25, 5.0
-WINDOWS_A_RUN = 400
-# The shorter the turns, the more of the machine's drift falls on all runs alike.
-SHORTEST_TURN_S, FEWEST_STEPS_A_TURN = 0.05, 3
-LEAD_SHARE = 0.2  # of a turn's steps, which warm the caches again and are not timed
 STEPS_WITHOUT_DATA = 100_000  # stand for an epoch
 CURVE_POINTS = 100
 LOG_EVERY_S = DRAFT_EVERY_S = 10.0
@@ -39,11 +34,6 @@ def sample_order(spec: RunSpec, epoch: int) -> np.ndarray:
         return np.zeros((STEPS_WITHOUT_DATA, 0), int)
     shuffled = np.random.RandomState([spec.run_seed, epoch]).permutation(spec.data.train_samples)
     return shuffled[: spec.steps_per_epoch * spec.cell.batch].reshape(-1, spec.cell.batch)
-
-
-def in_windows(order: np.ndarray, most_steps: int) -> list[np.ndarray]:
-    """Windows of about equal length, so that none is a short and noisy remainder."""
-    return np.array_split(order, math.ceil(len(order) / most_steps))
 
 
 class TrainingLoop:
@@ -64,12 +54,8 @@ class TrainingLoop:
         self.diverged = False
         self._last_step = spec.total_steps
         self._epoch_steps = STEPS_WITHOUT_DATA if spec.data == NO_DATA else spec.steps_per_epoch
-        length_s = spec.training.seconds or (self._last_step or 0) * step_s
-        shortest_s, fewest = (SHORTEST_WINDOW_S, 1)
-        if job.takes_turns:
-            shortest_s, fewest = SHORTEST_TURN_S, FEWEST_STEPS_A_TURN
-        window_s = min(max(length_s / WINDOWS_A_RUN, shortest_s), LONGEST_WINDOW_S)
-        self._step_s, self._window_steps = step_s, max(fewest, math.ceil(window_s / step_s))
+        self._step_s = step_s
+        self._windows = Windows.of(self._length_s(step_s), step_s)
         self._suspensions = Suspensions()
         self.terminated = self._interrupted = self._out_of_time = False
         self._saved_at = self._logged_at = clock()
@@ -85,11 +71,14 @@ class TrainingLoop:
         while progress.epoch_losses or not self._finished():
             rate = spec.training.optimizer.rate(spec.cell.batch, progress.epoch)
             workload.set_learning_rate(rate)
+            if self.job.takes_turns:  # by the pace so far, as a short warm-up misjudges it
+                [step_s] = workload.largest_on_any_rank([self._usual_step_s()])
+                self._windows = Turns.of(self._length_s(step_s), step_s)
             order = self._coming_epochs(rate)[len(progress.epoch_losses) :]
             if self._last_step:
                 order = order[: self._last_step - progress.step]
             if len(order) and not self._finished():
-                self._train(in_windows(order, self._window_steps))
+                self._train(self._windows.cut(order))
             if self._interrupted:
                 raise Interrupted
             test = self._evaluate() if self._evaluates and not self.diverged else None
@@ -119,10 +108,7 @@ class TrainingLoop:
 
     def _in_turns(self, turns: list[np.ndarray]) -> tuple[list[np.ndarray], OnWindow]:
         """Each turn as two windows. The first trains too, and is charged at the second's rate."""
-        parts = [
-            np.split(turn, [math.ceil(LEAD_SHARE * len(turn))]) if len(turn) > 1 else [turn]
-            for turn in turns
-        ]
+        parts = [lead_and_rest(turn) for turn in turns]
         is_lead = iter([n < len(windows) for windows in parts for n in range(1, len(windows) + 1)])
         leads, turns_left = [], len(turns)
 
@@ -154,12 +140,20 @@ class TrainingLoop:
     def _coming_epochs(self, rate: float) -> np.ndarray:
         """Short epochs share a window, unless an evaluation or a new rate comes between them."""
         spec, first = self.spec, self.progress.epoch
-        count = 1 if self._evaluates else max(1, self._window_steps // self._epoch_steps)
-        epochs = range(first, first + count)
+        count = 1 if self._evaluates else self._windows.epochs_at_once(self._epoch_steps)
+        begun = math.ceil(len(self.progress.epoch_losses) / self._epoch_steps)  # by a checkpoint
+        epochs = range(first, first + max(count, begun))
         alike = takewhile(
             lambda e: spec.training.optimizer.rate(spec.cell.batch, e) == rate, epochs
         )
         return np.concatenate([sample_order(spec, epoch) for epoch in alike])
+
+    def _usual_step_s(self) -> float:
+        progress = self.progress
+        return progress.training_s / progress.step if progress.step else self._step_s
+
+    def _length_s(self, step_s: float) -> float:
+        return self.spec.training.seconds or (self._last_step or 0) * step_s
 
     def _finished(self) -> bool:
         is_over = self.diverged or self._out_of_time or self.workload.has_ended
@@ -173,9 +167,7 @@ class TrainingLoop:
     ) -> bool:
         progress = self.progress
         losses, metrics = scores.T.tolist()
-        usual_s = len(losses) * (
-            progress.training_s / progress.step if progress.step else self._step_s
-        )
+        usual_s = len(losses) * self._usual_step_s()
         ago_s = self._suspensions.seconds_since_last()
         # SLURM sends SIGCONT before each SIGTERM.
         suspended = ago_s is not None and not (self.terminated and seconds < usual_s + 1)
@@ -228,10 +220,10 @@ class TrainingLoop:
         samples, batch = self.spec.data.test_samples, self.spec.cell.batch
         order = np.concatenate([np.arange(samples), np.full(-samples % batch, -1)])
         totals = np.zeros(2)
-        windows = in_windows(order.reshape(-1, batch), 4 * self._window_steps)
+        windows = in_windows(order.reshape(-1, batch), 4 * self._windows.steps)
         for number, of_batch in enumerate(self.workload.evaluate(windows)):
             totals += of_batch  # in order, whatever the windows were
-            if number % self._window_steps == 0:
+            if number % self._windows.steps == 0:
                 self.folder.heartbeat.touch()
         return float(totals[0] / samples), float(totals[1] / samples)
 
@@ -242,9 +234,8 @@ class TrainingLoop:
         self._log(f"epoch {len(history.steps)}: {shown}")
 
     def _log(self, what: str) -> None:
-        progress = self.progress
-        step_s = progress.training_s / progress.step
-        length_s = self.spec.training.seconds or (self._last_step or 0) * step_s
-        left = timedelta(seconds=round(max(0.0, length_s - progress.training_s)))
+        step_s = self._usual_step_s()
+        left_s = self._length_s(step_s) - self.progress.training_s
+        left = timedelta(seconds=round(max(0.0, left_s)))
         print(f"{what}; {1000 * step_s:.4g} ms a step, about {left} left", flush=True)
         self._logged_at = self.clock()
