@@ -40,6 +40,7 @@ from trainmark.study.load import load_config
 from trainmark.workflow.ownership import take_study
 from trainmark.workflow.recipes import leave_recipe
 from trainmark.workflow.script import plain_failure
+from trainmark.workflow.sigterm import handle_sigterm_aside
 from trainmark.workflow.slurm_jobs import file_if_out_of_memory, note_jobs_in_flight
 from trainmark.workflow.waves import leave_course, read_wave, wave_file
 
@@ -165,6 +166,7 @@ class Invocation:
 
     def begin(self) -> None:
         """Write what the jobs will read. The input functions have only planned it."""
+        handle_sigterm_aside()
         with plain_failure():
             while self._to_write:
                 self._to_write.pop()()
