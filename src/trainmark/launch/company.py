@@ -5,6 +5,7 @@ import select
 import signal
 import sys
 import traceback
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -24,6 +25,7 @@ from trainmark.records.record import new_id
 _IDLE_CPU_BYTES, _IDLE_ACCELERATOR_BYTES = 400 * 2**20, 2**30
 # A run is let in if there is this much room, relative to the most that one has taken so far.
 _HEADROOM = 1.5
+_MOST_AUDITS = 4  # at once, so that none is slowed enough to look stalled
 
 
 class _Stopped(Exception):
@@ -60,8 +62,11 @@ class Member:
         if requests:
             raise _Stopped
 
-    def take_turn(self, requests: list[int]) -> None:
+    def let_go(self) -> None:
         os.write(self._granted, b".")
+
+    def take_turn(self, requests: list[int]) -> None:
+        self.let_go()
         self.listen(requests)
 
     def has_ended(self, wait_s: float) -> bool:
@@ -123,7 +128,9 @@ def take_turns(tickets: list[Ticket], attempt: Callable[[Ticket], int]) -> list[
             for member in members:
                 member.listen(requests)
             while waiting := [member for member in members if member.stage]:
-                _train_together(_loaded(waiting, requests), requests)
+                company, most_bytes = _loaded(waiting, requests)
+                _train_together(company, requests)
+                _audit([member for member in company if member.stage], most_bytes, requests)
         passed_on = 0
         while living := [member for member in members if not member.has_ended(0)]:
             for number in requests[passed_on:]:
@@ -134,8 +141,8 @@ def take_turns(tickets: list[Ticket], attempt: Callable[[Ticket], int]) -> list[
     return [member.status or 0 for member in members]
 
 
-def _loaded(waiting: list[Member], requests: list[int]) -> list[Member]:
-    """One after the other, as compiling is timed too. Those that find no room wait for the rest."""
+def _loaded(waiting: list[Member], requests: list[int]) -> tuple[list[Member], float]:
+    """Those that found room, and the most that one took. They go in turn, as compiling is timed."""
     company, most_bytes = list[Member](), 0.0
     for member in waiting:
         free = _free_bytes()
@@ -144,7 +151,7 @@ def _loaded(waiting: list[Member], requests: list[int]) -> list[Member]:
         member.take_turn(requests)
         most_bytes = max(most_bytes, free - _free_bytes())
         company += [member] if member.stage else []
-    return company
+    return company, most_bytes
 
 
 def _train_together(company: list[Member], requests: list[int]) -> None:
@@ -159,6 +166,24 @@ def _train_together(company: list[Member], requests: list[int]) -> None:
     for member in company:  # a profiler would slow whatever ran beside it
         if member.stage:
             member.take_turn(requests)
+
+
+def _audit(company: list[Member], most_bytes: float, requests: list[int]) -> None:
+    """TensorFlow traces its step again, on one core. PyTorch's threads would spin side by side."""
+    specs = [member.ticket.job.spec for member in company]
+    can_share = all(
+        (spec.cell.framework, spec.shape.kind) == ("tensorflow", "cpu") for spec in specs
+    )
+    room = int(_free_bytes() / (_HEADROOM * max(most_bytes, _IDLE_CPU_BYTES)))
+    at_once = max(1, min(room, _MOST_AUDITS)) if can_share else 1
+    going = deque[Member]()
+    for member in company:
+        if len(going) == at_once:
+            going.popleft().listen(requests)
+        member.let_go()
+        going.append(member)
+    for member in going:
+        member.listen(requests)
 
 
 def _free_bytes() -> float:

@@ -13,7 +13,7 @@ INTERRUPTED = 75
 # The variable that tells `timed`, in a user's script, where the worker listens.
 STOPWATCH = "TRAINMARK_STOPWATCH"
 # What a run that takes turns asks for next: to load and warm up, to train, or to be examined.
-Stage = Literal["load", "train", "examine"]
+Stage = Literal["load", "train", "examine", "audit"]
 
 
 @dataclass(frozen=True)

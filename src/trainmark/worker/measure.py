@@ -89,7 +89,8 @@ def measure_run(
         return replace(record, status="diverged", reason=reason)
     draft_so_far(job, world, record)
     await_turn(job, world, workload, "examine", 1.0, lambda: loop.terminated)
-    return _examine(job, workload, world, initial, progress, record)
+    await_audit = partial(await_turn, job, world, workload, "audit", 1.0, lambda: loop.terminated)
+    return _examine(job, workload, world, initial, progress, record, await_audit)
 
 
 def _some_batches(spec: RunSpec, steps: int) -> np.ndarray:
@@ -125,7 +126,13 @@ def _warm_up(
 
 
 def _examine(
-    job: Job, workload: Workload, world: World, initial: State, progress: Progress, record: Record
+    job: Job,
+    workload: Workload,
+    world: World,
+    initial: State,
+    progress: Progress,
+    record: Record,
+    await_audit: Callable[[], None],
 ) -> Record:
     """Profilers slow what follows them, so all of this comes after the clock has stopped."""
     spec, folder, warnings = job.spec, RunFolder(Path(job.run_dir)), []
@@ -155,8 +162,9 @@ def _examine(
         if job.trace and world.rank == 0:
             observed("The trace", lambda: write_trace(profile, folder.trace))
     reason = _contradiction_on_any_rank(spec, evidence, workload, world)
-    fingerprint = observed("The gradients", lambda: workload.fingerprint(initial))
     ceiling = observed("The matmul rate", workload.matmul_rate) if job.measure_ceiling else None
+    await_audit()  # nothing after this reads a clock
+    fingerprint = observed("The gradients", lambda: workload.fingerprint(initial))
     replay = None
     if spec.repeat == 0:  # once a cell, as it builds and compiles the model again
         steps = min(max(math.ceil(REPLAY_S / step_s), REPLAYED_STEPS[0]), REPLAYED_STEPS[1])
