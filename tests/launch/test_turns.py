@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -74,6 +75,30 @@ def test_a_small_machine_has_room_for_several_idle_runs(tmp_path, monkeypatch, f
     tickets = list(queued(tmp_path, NOTING, COMMAND, **study(*"abcdefgh")).tickets.values())
     monkeypatch.setattr(company, "_free_bytes", lambda: free_mb * 2**20)
     assert company.that_fit(tickets) == tickets[:together]
+
+
+@pytest.mark.parametrize(
+    ("framework", "kind", "free_gb", "together"),
+    [
+        ("tensorflow", "cpu", 64, 4),
+        ("tensorflow", "cpu", 3, 2),
+        ("tensorflow", "cpu", 0, 1),
+        ("tensorflow", "gpu", 64, 1),
+        ("torch", "cpu", 64, 1),
+    ],
+)
+def test_audits_overlap_only_where_that_is_safe(monkeypatch, framework, kind, free_gb, together):
+    spec = RunSpec(Cell("net", kind, 8, framework), Shape(kind), NO_DATA, Training())
+    changes = []
+    member = SimpleNamespace(
+        ticket=SimpleNamespace(job=SimpleNamespace(spec=spec)),
+        let_go=lambda: changes.append(1),
+        listen=lambda requests: changes.append(-1),
+    )
+    monkeypatch.setattr(company, "_free_bytes", lambda: free_gb * 2**30)
+    company._audit([member] * 6, 2**30, [])
+    auditing = list(itertools.accumulate(changes))
+    assert (len(changes), max(auditing), auditing[-1]) == (12, together, 0)
 
 
 def test_a_run_that_is_killed_in_company_runs_again_alone(tmp_path):
