@@ -157,7 +157,9 @@ def test_a_device_s_own_python_runs_the_worker_and_the_script(tmp_path):
 def test_more_workers_bring_the_wait_for_input_down(tmp_path):
     command = "python train.py --batch {batch} --workers {workers}"
     grid = {"args.workers": [0, 4]}
-    (none, some), _ = launched(tmp_path, PYTORCH + LOOPS["plain"], command, grid=grid, steps=30)
+    # On a busy machine, taking a finished batch from a worker can itself cost 10 ms.
+    slower = PYTORCH.replace("sleep(0.02)", "sleep(0.08)").replace("sleep(0.005)", "sleep(0.02)")
+    (none, some), _ = launched(tmp_path, slower + LOOPS["plain"], command, grid=grid, steps=30)
     assert none.evidence.input_wait_share > 0.4 > 0.25 > some.evidence.input_wait_share
     assert (none.evidence.devices, none.evidence.compute_type) == (["CPU:0"], "float32")
 
