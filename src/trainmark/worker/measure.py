@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from trainmark.records.record import Curve, Evidence, History, Record, Timing
-from trainmark.spec.job import Job
+from trainmark.spec.job import Job, Stage
 from trainmark.spec.paths import RunFolder
 from trainmark.spec.run import NO_DATA, RunSpec
 from trainmark.spec.world import World
@@ -88,9 +88,12 @@ def measure_run(
         reason = f"The loss was not finite by step {progress.step}; lower the learning rate."
         return replace(record, status="diverged", reason=reason)
     draft_so_far(job, world, record)
-    await_turn(job, world, workload, "examine", 1.0, lambda: loop.terminated)
-    await_audit = partial(await_turn, job, world, workload, "audit", 1.0, lambda: loop.terminated)
-    return _examine(job, workload, world, initial, progress, record, await_audit)
+
+    def await_stage(stage: Stage) -> None:
+        await_turn(job, world, workload, stage, 1.0, lambda: loop.terminated)
+
+    await_stage("examine")
+    return _examine(job, workload, world, initial, progress, record, partial(await_stage, "audit"))
 
 
 def _some_batches(spec: RunSpec, steps: int) -> np.ndarray:
