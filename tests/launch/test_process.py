@@ -1,6 +1,7 @@
 """Real processes under the supervisor, and the locks around them."""
 
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -85,6 +86,19 @@ def test_a_task_that_hangs_and_ignores_sigterm_is_a_timeout(tmp_path, monkeypatc
     code += "time.sleep(600)"
     ended = outcome(tmp_path, code, lambda: "stall" if ready.exists() else None)
     assert (ended.status, ended.exit_status) == ("timeout", -signal.SIGKILL)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts by thread")
+def test_the_supervisor_sleeps_between_its_ticks(tmp_path):
+    """Each waiting run has one, and each time that one wakes it interrupts the run being timed."""
+    sleeps = []
+
+    def count_sleeps():
+        sleeps.append(resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw)
+
+    outcome(tmp_path, "import time; time.sleep(2)", count_sleeps)
+    assert len(sleeps) > 3
+    assert (sleeps[-1] - sleeps[0]) / (len(sleeps) - 1) < 3
 
 
 def test_each_heartbeat_starts_the_wait_anew(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -90,36 +91,44 @@ def supervise(
             start_new_session=True,
             preexec_fn=enlist,
         )
+        ends = _ending_within_a_tick(process)
         cause: Cause | None = None
-        while cause is None and not _ends(process):
+        while cause is None and not ends():
             cause = "signal" if requests else watch()
         if cause:
-            _stop(runtime, task, process, GRACE_S[cause], requests)
+            _stop(runtime, task, process.pid, ends, GRACE_S[cause], requests)
         ending = Ending(process.wait(), "signal" if requests else cause)
     by_kernel = not cause and ending.signal == signal.SIGKILL and oom_kills() != kills_before
     return Ending(ending.exit_status, ending.stopped_for, by_kernel)
 
 
-def _ends(process: subprocess.Popen[bytes]) -> bool:
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(TICK_S)
-    return process.returncode is not None
+def _ending_within_a_tick(process: subprocess.Popen[bytes]) -> Callable[[], bool]:
+    """`wait` with a timeout polls, and each look takes a core from the run that is being timed."""
+    waiter = threading.Thread(target=process.wait, daemon=True)
+    waiter.start()
+
+    def ends() -> bool:
+        waiter.join(TICK_S)
+        return not waiter.is_alive()
+
+    return ends
 
 
 def _stop(
     runtime: Runtime,
     task: Task,
-    process: subprocess.Popen[bytes],
+    pid: int,
+    ends: Callable[[], bool],
     grace_s: float,
     requests: list[int],
 ) -> None:
-    runtime.signal(task, process.pid, signal.SIGTERM)
+    runtime.signal(task, pid, signal.SIGTERM)
     for _ in range(round(grace_s / TICK_S)):
-        if _ends(process):
+        if ends():
             return
         if requests.count(signal.SIGINT) > 1:
             break
-    runtime.signal(task, process.pid, signal.SIGKILL)
+    runtime.signal(task, pid, signal.SIGKILL)
 
 
 @contextmanager
