@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     audit_rates,
+    default_study,
     false_alarms,
     fleet,
     growth,
@@ -23,6 +24,7 @@ from benchmarks.harness import Bench
 BENCHMARKS = {
     "step-time": step_time.run,
     "native-step": native_step.run,
+    "default-study": default_study.run,
     "same": resolution.same,
     "planted": resolution.planted,
     "overhead": overhead.run,
@@ -45,11 +47,12 @@ parser.add_argument(
 parser.add_argument(
     "--container", type=Path, help="a config that names a runtime, for overhead to time as well"
 )
+parser.add_argument("--against", type=Path, help="another checkout, for default-study to run too")
 arguments = parser.parse_args()
 if unknown := set(arguments.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
 for name in arguments.names or BENCHMARKS:
     print(f"\n{name}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder), arguments.rounds, arguments.networks, arguments.container)
-        BENCHMARKS[name](bench)
+        options = arguments.rounds, arguments.networks, arguments.container, arguments.against
+        BENCHMARKS[name](Bench(Path(folder), *options))

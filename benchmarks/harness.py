@@ -68,6 +68,7 @@ class Bench:
     rounds: int
     networks: Sequence[str] = ()
     container: Path | None = None
+    against: Path | None = None
 
     def configure(self, study: dict[str, Any], **keys: Any) -> Study:
         """Make `study` the one that the folder runs, with a results folder of its own."""
