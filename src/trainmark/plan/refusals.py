@@ -6,10 +6,8 @@ from trainmark.analysis.spending import duration_words, least_s
 from trainmark.plan.largest_batch import smallest_batch
 from trainmark.plan.planner import CellPlan, StudyPlan
 from trainmark.spec.errors import UserError, counted
-from trainmark.spec.run import NO_DATA, RunSpec
+from trainmark.spec.run import NO_DATA, SAFE_HOST_SHARE, RunSpec
 from trainmark.study.study import Study
-
-_SAFE_SHARE = 0.9  # of the host's memory, for a probe to fill
 
 
 def check_plan(plan: StudyPlan, host_memory_mb: float | None) -> None:
@@ -59,7 +57,7 @@ def _check_probe(spec: RunSpec, host_memory_mb: float | None) -> None:
             "memory_mb, which caps it."
         )
     if host_memory_mb and shape.memory_mb * (shape.replicas or 1) > (
-        safe_mb := _SAFE_SHARE * host_memory_mb
+        safe_mb := SAFE_HOST_SHARE * host_memory_mb
     ):
         raise UserError(
             f"grid.batch: max would fill the memory of the host, as device '{device}' may use "

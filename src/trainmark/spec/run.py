@@ -18,6 +18,7 @@ Library = Literal["transformers", "timm", "torchvision"]
 OptimizerName = Literal["sgd", "adam", "adamw", "none", "model"]
 Schedule = Literal["constant", "cosine", "linear"]
 ALL_REDUCE = "all-reduce"  # the built-in network that trains nothing
+SAFE_HOST_SHARE = 0.9  # of the host's memory, for a run with memory_mb to fill
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,15 @@ def run(job: Job) -> Record:
     machine = describe_machine(threads, None, spec)
     record = Record(status="ok", spec=spec, started_at=now(), machine=machine)
     draft_so_far(job, world, record)
-    _cap_memory(job, lambda reason: _end(job, world, replace(record, status="oom", reason=reason)))
+    lift_cap = _cap_memory(
+        job, lambda reason: _end(job, world, replace(record, status="oom", reason=reason))
+    )
+
+    def on_trained(measured: Record) -> None:
+        nonlocal record
+        record = measured  # whatever goes wrong from here on, its record keeps the timings
+        lift_cap()
+
     try:
         if reason := unsupported_reason(spec):
             raise Unsupported(reason)
@@ -83,7 +91,7 @@ def run(job: Job) -> Record:
         machine = describe_machine(threads, workload.accelerator, spec)
         record = replace(record, machine=machine)
         draft_so_far(job, world, record)
-        return measure_run(job, workload, record, world)
+        return measure_run(job, workload, record, world, on_trained=on_trained)
     except Interrupted:
         raise
     except Exception as error:
@@ -100,10 +108,11 @@ def run(job: Job) -> Record:
             workload.close()
 
 
-def _cap_memory(job: Job, on_excess: Callable[[str], None]) -> None:
+def _cap_memory(job: Job, on_excess: Callable[[str], None]) -> Callable[[], None]:
     shape = job.spec.shape
     if shape.kind == "cpu" and shape.memory_mb:
         replicas = (shape.replicas or 1) // job.spec.processes_a_node
         is_script = job.spec.workload == "external"
         used_mb = sensors.family_memory_mb if is_script else sensors.peak_host_memory_mb
-        memory_cap.watch(shape.memory_mb * replicas, used_mb, on_excess)
+        return memory_cap.watch(shape.memory_mb * replicas, used_mb, on_excess)
+    return lambda: None

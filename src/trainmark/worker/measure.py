@@ -43,7 +43,12 @@ Seen = TypeVar("Seen")
 
 
 def measure_run(
-    job: Job, workload: Workload, record: Record, world: World, clock: Clock = time.perf_counter
+    job: Job,
+    workload: Workload,
+    record: Record,
+    world: World,
+    clock: Clock = time.perf_counter,
+    on_trained: Callable[[Record], None] = lambda _: None,
 ) -> Record:
     folder, hardware = RunFolder(Path(job.run_dir)), record.machine.hardware
     await_turn(job, world, workload, "load")
@@ -81,6 +86,7 @@ def measure_run(
         device_memory_mb=loop.sensors.device_memory_mb(),
         energy_j=loop.sensors.energy_j(),
     )
+    on_trained(replace(measured, cost=cost))
     if not loop.diverged:
         work_overtime(loop, keep_draft)
     record = replace(measured, disturbance=loop.sensors.disturbance(), cost=cost)

@@ -6,21 +6,50 @@ from collections.abc import Callable
 
 from trainmark.machine.gpu_sensors import Gpus
 from trainmark.spec.errors import UserError
-from trainmark.spec.run import Shape
+from trainmark.spec.run import SAFE_HOST_SHARE, Shape
 
 # A process fills a few gigabytes a second, so it overshoots by some tens of megabytes at most.
 _LOOK_EVERY_S = 0.02
 
 
-def watch(cap_mb: float, used_mb: Callable[[], float], on_excess: Callable[[str], None]) -> None:
-    """A limit on the address space would count what libraries only reserve, and abort in them."""
+def watch(
+    cap_mb: float, used_mb: Callable[[], float], on_excess: Callable[[str], None]
+) -> Callable[[], None]:
+    """A limit on the address space would count what libraries only reserve, and abort in them.
+
+    It returns what lifts the cap once the training is over. The profiler and the audit are not the
+    user's work, so they may go beyond it while the host has room.
+    """
+    is_lifted, one_at_a_time = threading.Event(), threading.Lock()
+    allowed = f"more than memory_mb, which allows {cap_mb:g} MB"
+
+    def check() -> None:
+        with one_at_a_time:
+            if used_mb() <= cap_mb:
+                return
+            if not is_lifted.is_set():
+                on_excess(f"Out of host memory: it needs {allowed}.")
+            elif _host_is_nearly_full():
+                on_excess(f"Out of host memory after the training: examining it needs {allowed}.")
 
     def look() -> None:
-        while used_mb() <= cap_mb:
+        while True:
+            check()
             time.sleep(_LOOK_EVERY_S)
-        on_excess(f"Out of host memory: it needs more than memory_mb, which allows {cap_mb:g} MB.")
+
+    def lift() -> None:
+        check()  # the training's last moments still count
+        is_lifted.set()
 
     threading.Thread(target=look, daemon=True).start()
+    return lift
+
+
+def _host_is_nearly_full() -> bool:
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return memory.available < (1 - SAFE_HOST_SHARE) * memory.total
 
 
 def share_of_gpu(shape: Shape) -> float | None:
