@@ -45,3 +45,10 @@ def test_an_examination_that_would_fill_the_host_is_stopped_and_the_timings_stay
     assert record.status == "oom"
     assert "after the training" in record.reason
     assert sum(record.timing.window_steps) == 4
+
+
+def test_the_cap_stays_in_an_image_that_cannot_tell_how_full_the_host_is(workers):
+    record = capped(workers, PROFILED, "import sys; sys.modules['psutil'] = None")
+    assert record.status == "oom"
+    assert "after the training" in record.reason
+    assert sum(record.timing.window_steps) == 4

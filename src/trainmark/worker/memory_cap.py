@@ -46,8 +46,10 @@ def watch(
 
 
 def _host_is_nearly_full() -> bool:
-    import psutil
-
+    try:
+        import psutil
+    except ImportError:  # a user's image may lack it, and then only the cap protects the host
+        return True
     memory = psutil.virtual_memory()
     return memory.available < (1 - SAFE_HOST_SHARE) * memory.total
 
