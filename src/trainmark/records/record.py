@@ -97,6 +97,7 @@ class Evidence:
     parameter_shares: list[float] | None = None  # of all parameters, that each rank holds
     micro_batches: int | None = None  # passes through the model a step
     recomputed_blocks: int | None = None  # that ran again in the backward pass
+    cuda_graphs: bool | None = None  # whether the steps were replayed from CUDA graphs
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,7 @@ class Cost:
     energy_j: float | None = None  # of the GPUs during training, without evaluation
     tokens: float | None = None  # in a sample that was trained on, on average, without padding
     reduced_bytes: int | None = None  # a step, by the all-reduce workload
+    training_flops: int | None = None  # a sample, of the forward and backward passes that ran
 
 
 @dataclass(frozen=True)
