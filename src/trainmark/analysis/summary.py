@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
+from statistics import fmean, median
 
 from trainmark.analysis.audit import Audit, audit_cells
 from trainmark.analysis.cautions import (
@@ -33,8 +33,12 @@ from trainmark.spec.metrics import ACCURACY
 from trainmark.stats import sequential
 from trainmark.stats.intervals import Estimate, mean_and_range
 
-# The backward pass takes two products for each one of the forward pass.
+# For records that did not count their backward pass: it takes two products for each forward one.
 TRAINING_PASSES = 3
+_BEYOND_PEAK = Caution(
+    "It has no MFU, as its FLOPs a second would exceed the peak of its devices.",
+    "Check peak_tflops in its profile, and measure again with --config remeasure=true.",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +160,12 @@ def _row(
     step_ms = typical(run.step_ms for run in runs)
     samples_per_s = typical(run.samples_per_s for run in runs)
     forward = next((cost.forward_flops for cost in costs if positive(cost.forward_flops)), None)
-    flops = TRAINING_PASSES * forward * samples_per_s.value if forward and samples_per_s else None
+    counted = known(positive(cost.training_flops) for cost in costs)
+    a_sample = fmean(counted) if counted else forward and TRAINING_PASSES * forward
+    flops = a_sample * samples_per_s.value if a_sample and samples_per_s else None
+    mfu = utilization(flops, of, manifest)
+    if beyond_peak := bool(mfu and mfu > 1):
+        mfu, flops = None, flops if counted else None
     ceiling = ceilings.get(_ceiling_key(runs[0].record)) if runs else None
     tries = [run.reached_target for run in runs if run.reached_target is not None]
     energy = typical(positive(cost.energy_j) for cost in costs)
@@ -183,7 +192,7 @@ def _row(
         metric=_mean(run.metric for run in runs),
         step_ms_median=typical(run.step_ms_median for run in runs),
         tokens_per_s=typical(run.tokens_per_s for run in runs),
-        mfu=utilization(flops, of, manifest),
+        mfu=mfu,
         input_wait_share=_mean(
             run.record.evidence.input_wait_share for run in runs if run.record.evidence
         ),
@@ -207,6 +216,7 @@ def _row(
             *accuracy_target_of_an_error(of, manifest.target_accuracy),
             *wide_interval(intervals if of.status == "ok" and not of.is_sequential else {}),
             *(in_sequence(of, compared.over) if compared and manifest.interleave else ()),
+            *([_BEYOND_PEAK] if beyond_peak else ()),
             *unsettled(of, compared, manifest, pace),
         ],
         resolution=manifest.resolution,

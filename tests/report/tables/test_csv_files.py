@@ -83,6 +83,22 @@ def test_a_ceiling_serves_only_cells_that_ran_like_its_run(tmp_path):
     assert [row["ceiling_share"] for row in rows] == ["0.1", "0.2", "", ""]
 
 
+def test_flops_are_those_that_ran_and_no_utilization_is_above_the_peak(tmp_path):
+    frozen = Cost(forward_flops=1_000_000, training_flops=1_250_000)
+    records = [
+        make_record(cost=frozen),
+        make_record(network="older", cost=Cost(forward_flops=500_000)),
+        make_record(network="older-frozen", cost=Cost(forward_flops=1_000_000)),
+        make_record(network="peak-too-low", cost=replace(frozen, training_flops=3_000_000)),
+    ]
+    rows = written(tmp_path, records, peak_tflops={"cpu": {"float32": 0.008}})
+    assert numbers(rows[0], "flops_per_s", "mfu") == [1.25e6 * 3200, 0.5]
+    assert numbers(rows[1], "flops_per_s", "mfu") == [3 * 0.5e6 * 3200, 0.6]
+    assert (rows[2]["flops_per_s"], rows[2]["mfu"], rows[3]["mfu"]) == ("", "", "")
+    assert numbers(rows[3], "flops_per_s") == [3e6 * 3200]
+    assert ["no MFU" in row["warnings"] for row in rows] == [False, False, True, True]
+
+
 def test_energy_and_money_follow_from_the_time_trained(tmp_path):
     records = [make_record(device="gpu", cost=Cost(energy_j=1228.8)), make_record()]
     gpu, cpu = written(tmp_path, records, price_per_hour={"gpu": 3.6}, target_accuracy=0.7)
