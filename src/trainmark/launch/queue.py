@@ -79,6 +79,7 @@ class Queue:
             tpu_address=device.address,
             files=[str(file) for file in study.files.get(spec.cell.network, [])],
             workdir=str(Path.cwd()) if source or spec.network.command else None,
+            interleaved=settings.interleave,
             least_timed_s=settings.timed_seconds if spec.may_work_overtime else None,
         )
         variant = spec.key.removeprefix(f"{cell.network}-{cell.device}-b{cell.batch}-")

@@ -31,6 +31,7 @@ class Job:
     tpu_address: str | None = None
     files: list[str] = field(default_factory=list)  # all that the hash of the source covers
     workdir: str | None = None  # from which the source's relative paths start
+    interleaved: bool = False  # its study's runs are timed in turns, with company or without
     takes_turns: bool = False  # with other runs, as its launcher tells it through the run folder
     least_timed_s: float | None = None  # a shorter training is followed by more timed steps
 
