@@ -1,8 +1,11 @@
+import random
+
 import pytest
 from support.made_up_runs import MadeUpRuns
 
 from trainmark.launch.plan import make_plan
 from trainmark.plan.largest_batch import ladder, largest
+from trainmark.records.record import Cost
 from trainmark.spec.errors import UserError
 from trainmark.study.load import load_config
 
@@ -37,15 +40,15 @@ def test_it_comes_within_an_eighth_of_any_limit_in_few_probes(unit):
 def test_a_batch_that_starts_but_does_not_last_an_epoch_is_not_taken(study):
     study({"batch": "max"}, epochs=None, steps=3)
     runs = up_to(lambda spec: 40 if spec.training.epochs else 100)
-    assert batches(runs.invoke()) == [(40, "ok")]
+    assert batches(runs.invoke()) == [(32, "ok")]
 
 
 def test_probes_come_first_and_stay_out_of_the_tables(study):
     study({"batch": [32, "max"]}, baseline={"batch": 32}, repeats=2)
     runs = up_to(lambda spec: 500)
     summary = runs.invoke()
-    assert batches(summary) == [(32, "ok"), (480, "ok")]
-    assert summary.rows[1].speedup.ratio.value == pytest.approx(15, rel=0.03)
+    assert batches(summary) == [(32, "ok"), (384, "ok")]
+    assert summary.rows[1].speedup.ratio.value == pytest.approx(12, rel=0.03)
     probes = len(runs.made) - 4
     assert [spec.probe for spec in runs.made] == [True] * probes + [False] * 4
     assert summary.results.notes == [
@@ -60,13 +63,30 @@ def test_each_cell_has_its_own_and_is_compared_with_the_largest_of_its_baseline(
     devices = {"one": CAPPED, "three": CAPPED | {"replicas": 3}}
     study({"batch": "max", "device": list(devices)}, devices, baseline={"device": "one"})
     summary = up_to(lambda spec: {"one": 100, "three": 1000}[spec.cell.device]).invoke()
-    assert batches(summary) == [(96, "ok"), (960, "ok")]
+    assert batches(summary) == [(76, "ok"), (768, "ok")]
     assert summary.rows[1].speedup.over is summary.rows[0].of
 
 
 def test_a_batch_that_fails_in_a_timed_run_gives_way_to_the_next(study):
     study({"batch": "max"})
-    assert batches(up_to(lambda spec: 128 if spec.probe else 127).invoke()) == [(120, "ok")]
+    assert batches(up_to(lambda spec: 128 if spec.probe else 95).invoke()) == [(92, "ok")]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_it_leaves_room_for_peaks_that_vary_between_processes(study, seed):
+    study({"batch": "max"}, repeats=8)
+    luck = random.Random(seed)
+    runs = up_to(lambda spec: 1000 / luck.uniform(1, 1.25))
+    ((batch, status),) = batches(runs.invoke())
+    assert (status, 500 < batch <= 800) == ("ok", True)
+    assert [spec.cell.batch for spec in runs.made if not spec.probe] == [batch] * 8
+
+
+@pytest.mark.parametrize(("peak_mb", "batch"), [(300, 3000), (490, 2304)])
+def test_a_whole_dataset_that_only_just_fits_is_not_taken(study, peak_mb, batch):
+    study({"batch": "max"})
+    runs = MadeUpRuns(changes=lambda spec: {"cost": Cost(host_memory_mb=peak_mb)})
+    assert batches(runs.invoke()) == [(batch, "ok")]
 
 
 def test_it_ends_at_the_training_samples_and_merges_with_a_batch_that_is_listed(study):

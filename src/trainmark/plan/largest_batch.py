@@ -1,4 +1,4 @@
-"""`batch: max`: the largest batch that trains, found by probes in fresh processes."""
+"""`batch: max`: the largest batch that trains with room to spare, found by probes in fresh processes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,6 +11,9 @@ _BITS = 4
 _MOST_WITHOUT_DATA = 2**16  # a micro-batch of a command, whose dataset is not known
 _SHORT_STEPS = 5
 _SHORT_EPOCH = 20  # steps, which cost little more than a short probe does
+# Of the largest batch that fitted once. Peaks differ between processes, as their heaps fragment
+# differently: on a CPU, by a fifth of what the batch takes.
+_SAFE_SHARE = {"cpu": 0.8, "gpu": 0.9, "tpu": 0.9}
 Fits = Callable[[int], bool]
 
 
@@ -26,10 +29,10 @@ def smallest_batch(spec: RunSpec) -> int:
     return (spec.shape.total_replicas or 8) * spec.cell.accumulate
 
 
-def ladder(unit: int, most: int) -> list[int]:
+def ladder(unit: int, most: int, bits: int = _BITS) -> list[int]:
     """The sizes worth trying, in order."""
     top = most // unit
-    counts = {n << shift for shift in range(top.bit_length()) for n in range(1, 2**_BITS)}
+    counts = {n << shift for shift in range(top.bit_length()) for n in range(1, 2**bits)}
     return [unit * count for count in sorted(counts | {top}) if 0 < count <= top] or [unit]
 
 
@@ -57,24 +60,42 @@ def sized(spec: RunSpec, settled: Callable[[RunSpec], Sequence[Record]]) -> RunS
 
     It walks the same path each time, so it needs no state and no probe is made twice.
     """
+    too_large: set[int] = set()
 
     def fits(size: int, is_whole: bool) -> bool:
         statuses = {record.status for record in settled(_probe(spec, size, is_whole))}
         if not statuses or "unsupported" in statuses:
             raise Unknown(size, is_whole)
-        # At the very edge a batch may pass its probe, and still fail in a timed run.
-        if is_whole and any(record.status == "oom" for record in settled(_at(spec, size))):
-            return False
+        if "oom" in statuses:
+            too_large.add(size)
         # A script may cut a batch down to its dataset. Other faults have nothing to do with size.
         return statuses == {"ok"} or (statuses == {"invalid"} and not spec.network.command)
 
     unit = smallest_batch(spec)
     most = unit * _MOST_WITHOUT_DATA if spec.data == NO_DATA else spec.data.train_samples
+    sizes, share = ladder(unit, most), _SAFE_SHARE[spec.shape.kind]
     try:
-        size = largest(ladder(unit, most), lambda n: fits(n, False), lambda n: fits(n, True))
+        edge = largest(sizes, lambda n: fits(n, False), lambda n: fits(n, True))
     except Unknown as unknown:
         return _probe(spec, unknown.size, unknown.is_whole)
-    return _at(spec, size)
+    if any(_share_of_cap(record) > share for record in settled(_probe(spec, edge, True))):
+        too_large.add(edge + 1)
+    fitted = max((size for size in sizes if size < min(too_large, default=0)), default=0)
+    for size in reversed(ladder(unit, most, _BITS + 1)):
+        has_room = size <= edge and (not too_large or size <= share * fitted)
+        if has_room and all(record.status != "oom" for record in settled(_at(spec, size))):
+            return _at(spec, size)
+    return _at(spec, sizes[0])
+
+
+def _share_of_cap(record: Record) -> float:
+    shape, cost = record.spec.shape, record.cost
+    if not shape.memory_mb:
+        return 0.0
+    if shape.kind != "cpu":
+        return (cost.device_memory_mb or 0) / shape.memory_mb
+    replicas = (shape.replicas or 1) // record.spec.processes_a_node
+    return (cost.host_memory_mb or 0) / (shape.memory_mb * replicas)
 
 
 def _at(spec: RunSpec, size: int) -> RunSpec:
