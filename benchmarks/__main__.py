@@ -18,6 +18,7 @@ from benchmarks import (
     scale,
     slowdown,
     step_time,
+    turn_cost,
 )
 from benchmarks.harness import Bench
 
@@ -27,6 +28,7 @@ BENCHMARKS = {
     "default-study": default_study.run,
     "same": resolution.same,
     "planted": resolution.planted,
+    "turn-cost": turn_cost.run,
     "overhead": overhead.run,
     "memory": memory.run,
     "scale": scale.run,

@@ -12,9 +12,10 @@ from trainmark.analysis.summary import Summary, summarise
 from trainmark.launch.plan import make_plan
 from trainmark.plan.planner import PendingRun, plan_wave
 from trainmark.records.manifest import write_manifest
-from trainmark.records.record import Launch, Record, Timing
+from trainmark.records.record import Cost, Launch, Record, Timing
 from trainmark.spec.run import RunSpec
 from trainmark.study.load import load_config
+from trainmark.study.study import Study
 
 RUN_S = 20
 
@@ -41,14 +42,14 @@ class MadeUpRuns:
             left = None if killed_after is None else killed_after - len(issued)
             if not (wave := planned.pending()[:left]):
                 return summarise(load_results(folder))
-            add_records(folder, [self._record(run, invocation) for run in wave])
+            add_records(folder, [self._record(run, invocation, course.study) for run in wave])
             issued |= {run.name for run in wave}
 
     def repeats(self, **axes) -> list[int]:
         timed = (spec for spec in self.made if not spec.probe)
         return [spec.repeat for spec in timed if spec.cell == spec.cell.moved(axes)]
 
-    def _record(self, run: PendingRun, invocation: str) -> Record:
+    def _record(self, run: PendingRun, invocation: str, study: Study) -> Record:
         spec = replace(run.cell.spec, repeat=run.repeat)
         self.made.append(spec)
         drift = random.Random(spec.repeat).lognormvariate(0, 0.1)
@@ -62,7 +63,13 @@ class MadeUpRuns:
             "started_at": started.isoformat(),
             "ended_at": self.clock.isoformat(),
             "launch": Launch(invocation=invocation),
-            "timing": Timing(window_steps=[1], window_s=[step_s]),
+            "timing": Timing(
+                window_steps=[1],
+                window_s=[step_s],
+                in_turns=study.settings.interleave,
+                least_s=study.settings.timed_seconds,
+            ),
+            "cost": Cost(101_770, 203_264, None, 300.0),
             "history": make_history(3, steps, steps * step_s),
         }
         return replace(make_record(), **fields | self.changes(spec))

@@ -94,7 +94,8 @@ def test_a_short_run_is_timed_for_longer_and_nothing_else_of_it_changes(job):
     assert (longer.history, longer.curve) == (plain.history, plain.curve)
     assert (measure(longer).train_s, measure(longer).samples) == (3, 240)
     assert workload.steps == plain_workload.steps
-    assert measured(replace(job, least_timed_s=3), Countdown()).timing == plain.timing
+    long_enough = measured(replace(job, least_timed_s=3), Countdown())
+    assert long_enough.timing == replace(plain.timing, least_s=3)
 
 
 def test_energy_is_that_of_the_training_without_evaluation_or_further_steps(job, monkeypatch):
@@ -243,7 +244,12 @@ class Dispatching(Countdown):
 def in_turns(job, monkeypatch, epoch_steps, training):
     monkeypatch.setattr(turns, "_ask", lambda *_: None)
     data = replace(job.spec.data, train_samples=10 * epoch_steps, test_samples=0)
-    return replace(job, takes_turns=True, spec=replace(job.spec, data=data, training=training))
+    return replace(
+        job,
+        interleaved=True,
+        takes_turns=True,
+        spec=replace(job.spec, data=data, training=training),
+    )
 
 
 def test_equal_runs_in_turns_get_one_step_time_whatever_their_epochs_and_warm_up(job, monkeypatch):
@@ -261,7 +267,70 @@ def test_a_run_killed_amid_short_epochs_resumes_with_each_of_them_whole(
     job = in_turns(replace(job, checkpoint_s=0.01), monkeypatch, 11, Training(epochs=30))
     with pytest.raises(Killed):
         measured(job, Dispatching(dies_at=150))
-    resumed = measured(replace(job, takes_turns=again_in_turns), Dispatching(cold=20))
+    resumed = measured(
+        replace(job, interleaved=again_in_turns, takes_turns=again_in_turns), Dispatching(cold=20)
+    )
     assert resumed.timing.resumed_at_steps[0] % 11
     assert resumed.history.steps == [11] * 30
+    assert resumed.timing.in_turns == again_in_turns
+    if not again_in_turns:  # the windows that were timed in turns are not mixed in
+        assert sum(resumed.timing.window_steps) == 330 - resumed.timing.resumed_at_steps[0]
     assert resumed.history.loss == pytest.approx((1 / np.arange(1, 331)).reshape(30, 11).mean(1))
+
+
+def test_a_run_without_company_is_timed_as_the_rest_of_its_study(job, monkeypatch):
+    job = in_turns(job, monkeypatch, 40, Training(seconds=2))
+    lone = measured(replace(job, takes_turns=False), Dispatching())
+    assert lone.timing == measured(job, Dispatching()).timing
+
+
+def test_input_that_was_read_during_another_runs_turn_is_used_up_off_the_clock(job, monkeypatch):
+    class Streaming(Countdown):
+        """Its input takes 10 ms a step, and its reader goes on while it waits."""
+
+        steps_ahead, ready = 64, 0
+
+        def train(self, windows, on_window, clock):
+            for window in windows:
+                seconds = 0.001 * len(window) + 0.009 * max(0, len(window) - self.ready)
+                self.now, self.ready = self.now + seconds, max(0, self.ready - len(window))
+                if not on_window(np.ones((len(window), 2)), seconds):
+                    return
+
+    job, workload = in_turns(job, monkeypatch, 500, Training(seconds=20)), Streaming()
+    monkeypatch.setattr(turns, "_ask", lambda *_: setattr(workload, "ready", 64))
+    assert measure(measured(job, workload)).step_ms == pytest.approx(10)
+
+
+class Drawing(Dispatching):
+    """On a GPU that draws 100 W for it, and 400 W for the run that takes the other turns."""
+
+    def __init__(self, period_s):
+        super().__init__()
+        self.period_s, self.others = period_s, []
+
+    def wait(self, *_):
+        self.others.append((self.now, self.now + 1.013))
+        self.now += 1.013
+
+    def counter_j(self):
+        seen = self.now // self.period_s * self.period_s
+        return 100 * seen + 300 * sum(max(0, min(end, seen) - start) for start, end in self.others)
+
+
+@pytest.mark.parametrize("period_s", [0.02, 0.1])
+def test_a_lagging_counter_does_not_charge_a_run_for_the_others_turns(job, monkeypatch, period_s):
+    job, workload = in_turns(job, monkeypatch, 500, Training(seconds=30)), Drawing(period_s)
+    monkeypatch.setattr(turns, "_ask", workload.wait)
+    monkeypatch.setattr(Gpus, "energy_j", lambda _: workload.counter_j())
+    record = measured(replace(job, spec=replace(job.spec, shape=Shape("gpu"))), workload)
+    assert len(workload.others) > 20
+    assert record.cost.energy_j == pytest.approx(100 * measure(record).train_s, rel=0.02)
+
+
+def test_a_training_too_short_for_the_counter_has_no_energy(job, monkeypatch):
+    workload = Drawing(0.1)
+    monkeypatch.setattr(Gpus, "energy_j", lambda _: workload.counter_j())
+    data = replace(job.spec.data, train_samples=3000)
+    job = replace(job, spec=replace(job.spec, data=data, training=Training(epochs=1)))
+    assert measured(job, workload).cost.energy_j is None

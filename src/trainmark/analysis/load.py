@@ -11,6 +11,7 @@ from trainmark.analysis.run import Run, measure, metric_name
 from trainmark.records.manifest import Entry, Manifest, read_manifest
 from trainmark.records.read import current, read_shelf
 from trainmark.records.record import Machine, Record
+from trainmark.records.timing_method import timed_alike, timed_as
 from trainmark.spec.cell import Cell
 from trainmark.spec.errors import UserError
 from trainmark.spec.metrics import Target
@@ -133,7 +134,10 @@ def _rows(entry: Entry, records: list[Record], target: Target | None) -> list[Ce
         reason = entry.reason if entry.status else "Not measured yet."
         return [CellRuns(entry.cell, entry.key, entry.shape, entry.status or PENDING, reason)]
     rows = []
-    for hardware, alike in _by_hardware(records).items():
+    by_hardware = _by_hardware(records).items()
+    for hardware, alike in (
+        (name, part) for name, same in by_hardware for part in _by_timing(same)
+    ):
         status = min((record.status for record in alike), key=STATUSES.index)
         reasons = (record.reason for record in alike if record.status == status)
         runs = tuple(measure(record, target) for record in alike)
@@ -157,6 +161,18 @@ def _by_hardware(records: list[Record]) -> dict[str | None, list[Record]]:
     return {hardware: groups[hardware] for hardware in sorted(groups, key=lambda name: name or "")}
 
 
+def _by_timing(records: list[Record]) -> list[list[Record]]:
+    """A run with no timing goes with the first that have one."""
+    firsts: list[Record] = []
+
+    def place(record: Record) -> int:
+        if record.timing.window_s and not any(timed_alike(each, record) for each in firsts):
+            firsts.append(record)
+        return next((n for n, each in enumerate(firsts) if timed_alike(each, record)), 0)
+
+    return list(grouped((place(record), record) for record in records).values())
+
+
 def _with_variants(cells: list[CellRuns]) -> list[CellRuns]:
     def source(row: CellRuns) -> str:
         return ", ".join(filter(None, [row.hardware, "imported" * row.imported]))
@@ -167,12 +183,16 @@ def _with_variants(cells: list[CellRuns]) -> list[CellRuns]:
         replace(row, variant=source(row)) if row.cell.device in mixed else row for row in cells
     ]
     twins = Counter(row.name for row in named)
-    return [
-        replace(row, variant=f"{source(row)} {row.key[-6:]}".strip())
-        if twins[row.name] > 1
-        else row
-        for row in named
-    ]
+    timings = Counter((row.key, row.hardware) for row in named)
+
+    def apart(row: CellRuns) -> CellRuns:
+        if timings[row.key, row.hardware] > 1:
+            timed = next(run.record for run in row.runs if run.record.timing.window_s)
+            variant = ", ".join(filter(None, [row.variant, f"timed {timed_as(timed)}"]))
+            return replace(row, variant=variant)
+        return replace(row, variant=f"{source(row)} {row.key[-6:]}".strip())
+
+    return [apart(row) if twins[row.name] > 1 else row for row in named]
 
 
 def _left_out(

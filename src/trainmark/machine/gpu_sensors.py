@@ -54,6 +54,11 @@ class Gpus:
         memories = self._each("MemoryInfo")
         return min(int(memory.total) for memory in memories) if memories else None
 
+    def used_share(self) -> float:
+        """Of the fullest one's memory, by all processes. 0 if the driver does not say."""
+        memories = self._each("MemoryInfo") or []
+        return max((float(memory.used / memory.total) for memory in memories), default=0.0)
+
     def energy_j(self) -> float | None:
         """Since the driver was loaded."""
         millijoules = self._each("TotalEnergyConsumption")

@@ -6,6 +6,7 @@ from typing import Literal
 
 from trainmark.records.read import current
 from trainmark.records.record import UNFINISHED, Record
+from trainmark.records.timing_method import is_timed_as_asked, timed_as
 from trainmark.spec.errors import counted
 from trainmark.spec.run import RunSpec
 from trainmark.study.config import Device
@@ -67,18 +68,30 @@ class Standing:
 
     @property
     def set_aside(self) -> list[int]:
-        """The repeats that `remeasure` has yet to measure again."""
-        records = current(self.records)
-        return [record.spec.repeat for record in records if record.id in self.situation.set_aside]
+        """The repeats whose finished runs are yet to be measured again."""
+        return [
+            record.spec.repeat
+            for record in current(self.records)
+            if record.id in self.situation.set_aside or self._why_outdated(record)
+        ]
 
     def _why_again(self, record: Record) -> str | None:
         situation, name = self.situation, f"{self.spec.key}-{record.spec.repeat}"
         if record.id in situation.set_aside:
             return "remeasure is set."
         reason = why_again(record, situation.memory_request_mb.get(self.spec.cell.device))
+        if not reason and not self.lack:
+            reason = self._why_outdated(record)
         if not reason and name in situation.begun and not self.lack:
             return "It was cut off while it was being measured again."
         return reason
+
+    def _why_outdated(self, record: Record) -> str | None:
+        settings = self.study.settings
+        least_s = settings.timed_seconds if self.spec.may_work_overtime else None
+        if self.spec.probe or is_timed_as_asked(record, settings.interleave, least_s):
+            return None
+        return f"It was timed {timed_as(record)}, and interleave or timed_seconds has changed."
 
     def plan(self, asked: list[int], wants_more: bool, probing: bool) -> CellPlan:
         spec, wanted = self.spec, self.study.settings.least_repeats

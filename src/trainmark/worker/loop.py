@@ -50,7 +50,7 @@ class TrainingLoop:
         self.world, self.clock = world, clock
         self.spec = spec = job.spec
         self.folder = RunFolder(Path(job.run_dir))
-        self.sensors = Sensors(spec.shape, progress.sensors)
+        self.sensors = Sensors(spec.shape, progress.sensors, clock)
         self.diverged = False
         self._last_step = spec.total_steps
         self._epoch_steps = STEPS_WITHOUT_DATA if spec.data == NO_DATA else spec.steps_per_epoch
@@ -71,9 +71,10 @@ class TrainingLoop:
         while progress.epoch_losses or not self._finished():
             rate = spec.training.optimizer.rate(spec.cell.batch, progress.epoch)
             workload.set_learning_rate(rate)
-            if self.job.takes_turns:  # by the pace so far, as a short warm-up misjudges it
+            if self.job.interleaved:  # by the pace so far, as a short warm-up misjudges it
                 [step_s] = workload.largest_on_any_rank([self._usual_step_s()])
-                self._windows = Turns.of(self._length_s(step_s), step_s)
+                length_s, kind = self._length_s(step_s), spec.shape.kind
+                self._windows = Turns.of(length_s, step_s, kind, workload.steps_ahead)
             order = self._coming_epochs(rate)[len(progress.epoch_losses) :]
             if self._last_step:
                 order = order[: self._last_step - progress.step]
@@ -94,12 +95,12 @@ class TrainingLoop:
     def _train(self, windows: list[np.ndarray]) -> None:
         self.workload.reset_peak_memory()  # compiling tries kernels in scratch space
         on_window: OnWindow = self._after_window
-        if self.job.takes_turns:
+        if self.job.interleaved:
             windows, on_window = self._in_turns(windows)
         try:
-            with self.sensors.metering_energy():
-                self._await_turn()
-                self.workload.train(windows, on_window, self.clock)
+            self._await_turn()
+            self.sensors.energy.begin_stretch()
+            self.workload.train(windows, on_window, self.clock)
         except Exception as error:
             if self.terminated:  # the signal has also reached a script, or a peer
                 raise Interrupted from error
@@ -116,6 +117,7 @@ class TrainingLoop:
             nonlocal turns_left
             if next(is_lead):
                 leads.append(scores)
+                self.sensors.energy.after(len(scores))
                 return True
             goes_on = self._after_window(scores, seconds, leads.pop() if leads else None)
             if goes_on and (turns_left := turns_left - 1):
@@ -174,6 +176,8 @@ class TrainingLoop:
         suspended, inside = self._agreed(suspended, suspended and (ago_s or 0) <= seconds)
         if suspended:
             progress.timing.suspended_at_steps.append(progress.step)
+            self.sensors.energy.begin_stretch()
+        self.sensors.energy.after(len(losses))
         seconds, led = usual_s if inside else seconds, []
         if lead is not None:
             led, led_metrics = lead.T.tolist()
@@ -208,6 +212,7 @@ class TrainingLoop:
         if self.world.rank == 0:
             checkpoint.save(self.folder, self.progress, state)
         self._saved_at = self.clock()
+        self.sensors.energy.begin_stretch()
 
     def _agreed(self, *wishes: bool) -> list[bool]:
         """Nodes' clocks and signals differ, and all must stop or save at the same step."""

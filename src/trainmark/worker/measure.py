@@ -32,7 +32,7 @@ from trainmark.worker.observe.sensors import peak_host_memory_mb
 from trainmark.worker.overtime import work_overtime
 from trainmark.worker.progress import Progress
 from trainmark.worker.suspensions import Suspensions
-from trainmark.worker.turns import await_turn
+from trainmark.worker.turns import await_turn, leaving_a_crowded_gpu
 from trainmark.worker.workload import Clock, State, Workload
 
 WARMUP_S = 0.1
@@ -52,16 +52,17 @@ def measure_run(
 ) -> Record:
     folder, hardware = RunFolder(Path(job.run_dir)), record.machine.hardware
     await_turn(job, world, workload, "load")
-    workload.load()
-    initial = workload.snapshot()
-    folder.heartbeat.touch()
-
-    timing, step_s = _warm_up(job.spec, workload, folder, clock)
+    with leaving_a_crowded_gpu(job):
+        workload.load()
+        initial = workload.snapshot()
+        folder.heartbeat.touch()
+        timing, step_s = _warm_up(job.spec, workload, folder, clock)
     progress, state = Progress(record.started_at, hardware, timing), initial
     if resumed := checkpoint.load_latest(folder, initial, hardware):
         progress, state = resumed
         progress.timing.resumed_at_steps.append(progress.step)
         print(f"Resuming at step {progress.step}.", flush=True)
+    progress.time_as(job.interleaved, job.least_timed_s)
     workload.restore(state)
 
     software = record.machine.software | software_versions() | dict(workload.software)
@@ -84,7 +85,7 @@ def measure_run(
         size,
         host_memory_mb=size.host_memory_mb or peak_host_memory_mb(),
         device_memory_mb=loop.sensors.device_memory_mb(),
-        energy_j=loop.sensors.energy_j(),
+        energy_j=loop.sensors.energy.energy_j(progress.step),
     )
     on_trained(replace(measured, cost=cost))
     if not loop.diverged:

@@ -1,7 +1,7 @@
 """How far a run has come, and all it has measured: what a checkpoint holds besides weights."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainmark.records.record import Curve, History, Timing
@@ -41,6 +41,12 @@ class Progress:
     def epoch(self) -> int:
         """The one under way, from 1."""
         return len(self.history.steps) + 1
+
+    def time_as(self, in_turns: bool, least_s: float | None) -> None:
+        """The windows of a checkpoint that was timed in the other way are not mixed in."""
+        if bool(self.timing.in_turns) != in_turns:
+            self.timing = replace(self.timing, window_steps=[], window_s=[])
+        self.timing = replace(self.timing, in_turns=in_turns, least_s=least_s)
 
     def add_window(
         self, losses: list[float], metrics: list[float], seconds: float, timed: bool = True

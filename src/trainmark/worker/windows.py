@@ -5,11 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainmark.spec.cell import Kind
+
 # A window is long enough to dwarf its syncs, and short enough for SIGTERM to be heard in time.
 SHORTEST_WINDOW_S, LONGEST_WINDOW_S = 0.25, 5.0
 WINDOWS_A_RUN = 400
 # The shorter the turns, the more of the machine's drift falls on all runs alike.
 SHORTEST_TURN_S, FEWEST_STEPS_A_TURN = 0.05, 3
+# An accelerator drifts little. Its turns are as long as windows, and outlast its sensors' lag.
+SHORTEST_ACCELERATOR_TURN_S = 1.0
 LEAD_SHARE = 0.2  # of a turn's steps, which warm the caches again and are not timed
 _TURNS_AHEAD = 8  # are cut at once, so that none is more than an eighth longer than it should be
 
@@ -39,11 +43,14 @@ class Windows:
 
 
 class Turns(Windows):
-    """Starting one costs a few milliseconds, which cancel only between turns of like length."""
-
     @classmethod
-    def of(cls, length_s: float, step_s: float) -> "Turns":
-        return cls(max(FEWEST_STEPS_A_TURN, round(_seconds(length_s, SHORTEST_TURN_S) / step_s)))
+    def of(
+        cls, length_s: float, step_s: float, kind: Kind = "cpu", steps_ahead: int = 0
+    ) -> "Turns":
+        """The untimed lead uses up the input that was read ahead while the run waited."""
+        shortest_s = SHORTEST_TURN_S if kind == "cpu" else SHORTEST_ACCELERATOR_TURN_S
+        steps = round(_seconds(length_s, shortest_s) / step_s)
+        return cls(max(FEWEST_STEPS_A_TURN, steps, math.ceil(steps_ahead / LEAD_SHARE)))
 
     def epochs_at_once(self, epoch_steps: int) -> int:
         return math.ceil(_TURNS_AHEAD * self.steps / epoch_steps)

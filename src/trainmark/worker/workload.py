@@ -41,6 +41,7 @@ class Workload(ABC):
     has_ended = False  # it can take no more steps
     software: Mapping[str, str] = {}  # versions that this process has not imported itself
     warnings: Sequence[str] = ()  # of what it did otherwise than the user may think
+    steps_ahead = 0  # whose input it may get ready while the clock is stopped
     waited_s = 0.0  # for input, in the last call of `train`
 
     @abstractmethod

@@ -66,7 +66,10 @@ class TunedStepper:
                     pending.append(self._steps(piece.data, piece.indices))
                     steps += len(piece.indices)
                 scores = self._engine.fetch(pending)
-                if not on_window(scores, clock() - started):
+                seconds = clock() - started
+                # A streamed window's wait for its first piece counts, so its own clock stands.
+                busy_s = self._engine.busy_s(pending) if feed.resident is not None else None
+                if not on_window(scores, busy_s if busy_s and 0 < busy_s < seconds else seconds):
                     return
 
 

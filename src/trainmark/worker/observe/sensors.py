@@ -13,6 +13,7 @@ from trainmark.machine.cpus import usable_cpus
 from trainmark.machine.gpu_sensors import Gpus
 from trainmark.records.record import Disturbance
 from trainmark.spec.run import Shape
+from trainmark.worker.observe.energy import EnergyMeter
 
 # The kernel counts CPU time in ticks of 10 ms, so shares of less than this are noise.
 _SHORTEST_CPU_READING_S = 0.5
@@ -23,25 +24,21 @@ FAMILY = "TRAINMARK_FAMILY"
 class Sensors:
     """`totals` is plain JSON, so that a checkpoint carries it into the next attempt."""
 
-    def __init__(self, shape: Shape, totals: dict[str, Any]) -> None:
+    def __init__(
+        self, shape: Shape, totals: dict[str, Any], clock: Callable[[], float] = time.perf_counter
+    ) -> None:
         self._gpus = Gpus((shape.replicas or 1) if shape.kind == "gpu" else 0)
-        self._one_node = shape.nodes == 1
         self._totals = totals
         self._cpu = _cpu_seconds()
-        self._energy: float | None = None
-
-    @contextmanager
-    def metering_energy(self) -> Iterator[None]:
-        self._energy = self._gpus.energy_j()
-        yield
-        self._energy = None
+        counter_j = self._gpus.energy_j if shape.nodes == 1 else lambda: None
+        self.energy = EnergyMeter(counter_j, clock, totals.setdefault("energy", {}))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """What happens meanwhile is another run's turn."""
         yield
         self._cpu = _cpu_seconds()
-        self._energy = self._energy and self._gpus.energy_j()
+        self.energy.begin_stretch()
 
     def read(self, device_mb: float | None = None) -> None:
         totals, cpu = self._totals, _cpu_seconds()
@@ -50,9 +47,6 @@ class Sensors:
         for name in cpu:
             totals[name] = totals.get(name, 0.0) + cpu[name] - self._cpu[name]
         self._cpu = cpu
-        if self._energy is not None and (energy := self._gpus.energy_j()) is not None:
-            totals["energy_j"] = totals.get("energy_j", 0.0) + energy - self._energy
-            self._energy = energy
         if (others := self._gpus.other_processes()) is not None:
             totals["gpu_processes"] = max(others, totals.get("gpu_processes", 0))
         if (throttling := self._gpus.throttling()) is not None:
@@ -63,10 +57,6 @@ class Sensors:
 
     def device_memory_mb(self) -> float | None:
         return self._totals.get("device_mb")
-
-    def energy_j(self) -> float | None:
-        """Unknown across nodes, and for a run shorter than the counter's update."""
-        return (self._totals.get("energy_j") or None) if self._one_node else None
 
     def disturbance(self) -> Disturbance:
         conditions = self._totals.get("conditions", {}).items()  # before the GPUs fall idle

@@ -61,6 +61,10 @@ class Engine(ABC):
         """As `put`, for arrays that nothing else uses, so that a CPU can train on them in place."""
         return self.put(x, y)
 
+    def busy_s(self, pending: list[Any]) -> float | None:
+        """From the start of the first step to the end of the last, if it clocks them itself."""
+        return None
+
     def reset_peak_memory(self) -> None:  # noqa: B027
         """Forget what compiling took."""
 

@@ -114,6 +114,8 @@ class TensorFlowEngine(Engine):
 
     def _looped(self, step: Callable[[Any, Any, Any], Any]) -> Steps:
         share = self.cell.batch // self.replicas
+        # An accelerator lags behind the host, so the host's clock cannot time it from inside.
+        now = tf.timestamp if self.shape.kind == "cpu" else lambda: tf.constant(0.0)
 
         def batch_of(data: Any, indices: Any, local: int) -> tuple[Any, Any, Any]:
             with tf.device(self._data_devices[local]):
@@ -134,8 +136,10 @@ class TensorFlowEngine(Engine):
 
             count = tf.shape(order)[0]
             start = 0, tf.TensorArray(tf.float32, count, element_shape=(2,))
-            loop = tf.while_loop(lambda n, _: n < count, body, start, parallel_iterations=1)
-            return loop[1].stack()
+            with tf.control_dependencies([started := now()]):
+                loop = tf.while_loop(lambda n, _: n < count, body, start, parallel_iterations=1)
+            with tf.control_dependencies([loop[0]]):
+                return loop[1].stack(), now() - started
 
         traced: list[Any] = []
 
@@ -158,12 +162,16 @@ class TensorFlowEngine(Engine):
         return self.strategy.reduce("SUM", self.strategy.run(step, spread), axis=None)
 
     def fetch(self, pending: list[Any]) -> np.ndarray:
-        scores = np.concatenate([part.numpy() for part in pending])
+        scores = np.concatenate([part.numpy() for part, _ in pending])
         if self.shape.kind != "cpu":  # the scores do not depend on the last update
             for device in self._devices:
                 with tf.device(device):
                     tf.raw_ops.SyncDevice()
         return scores
+
+    def busy_s(self, pending: list[Any]) -> float | None:
+        """Calling a graph takes 1 to 3 ms, which would make short windows' steps look slower."""
+        return sum(float(seconds) for _, seconds in pending) or None
 
     def batches_for_fit(self, feed: Feed, order: np.ndarray, raw_pixels: bool = False) -> Any:
         """A tf.data pipeline on the host, like the one that Keras makes of arrays."""
