@@ -57,7 +57,7 @@ SlurmRequest:
 
 Dataset:
   path: A folder of images by class, `.npz` or `.npy` files, IDX files, a CIFAR-10 archive, or a
-    text, CSV or Parquet file.
+    text, CSV, JSON Lines or Parquet file.
   synthetic: "[Random data](#synthetic-data), which is good for timing alone."
   test_fraction: The share that is held out, where the files have no test set.
   split_seed: The seed of that split.
@@ -68,6 +68,8 @@ Dataset:
   text: The column of a table that holds text.
   tokenizer: [a `transformers` network's own, "A hub name, a folder, or `bytes`."]
   sequence_length: ["128", The tokens in each sample of text.]
+  encoding: [UTF-8, "The encoding of a text file that has no byte-order mark, such as `cp1252`."]
+  decimal: [from its other numbers, "A table's decimal mark, if a value such as 1.688 has two readings."]
 
 Synthetic:
   shape: [required, The shape of one sample.]

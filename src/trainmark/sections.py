@@ -96,6 +96,8 @@ class Dataset(Section):
     text: str | None = None
     tokenizer: str | None = None
     sequence_length: Annotated[Count, Field(ge=2)] | None = None
+    encoding: str | None = None
+    decimal: Word[Literal["point", "comma"]] | None = None
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -103,5 +105,6 @@ class Dataset(Section):
 
     @property
     def is_text(self) -> bool:
-        by_name = (self.path or "").lower().endswith((".txt", ".md"))
-        return bool(self.text or self.tokenizer or self.sequence_length or by_name)
+        by_name = (self.path or "").lower().endswith((".txt", ".md", ".jsonl", ".ndjson", ".json"))
+        stated = self.text or self.tokenizer or self.sequence_length
+        return bool(stated or (by_name and not self.target))

@@ -52,7 +52,7 @@ def measure(record: Record, target_accuracy: float | Target | None = None) -> Ru
     target = (
         Target(target_accuracy) if isinstance(target_accuracy, int | float) else target_accuracy
     )
-    name, metric = metric_name(record), _last_test(record, record.history.val_accuracy)
+    name, metric = metric_name(record), _last_logged(record, record.history.val_accuracy)
     is_error = (target.direction_for(name) if target else direction_of(name)) == "below"
     history, cost = record.history, record.cost
     windows, epochs = window_step_s(record), _whole_epochs_s(record)
@@ -70,8 +70,10 @@ def measure(record: Record, target_accuracy: float | Target | None = None) -> Ru
         epoch_s=median(epochs) if epochs else None,
         train_s=_total(history.epoch_s) or timed_s,
         samples=steps and batch and steps * batch,
-        train_loss=_last_fifth(record.curve) if record.curve.step else _last(history.loss),
-        loss=_last_test(record, history.val_loss),
+        train_loss=_last_fifth(record.curve)
+        if record.curve.step
+        else _last_logged(record, history.loss),
+        loss=_last_logged(record, history.val_loss),
         accuracy=None if is_error else metric,
         metric=metric,
         tokens_per_s=step_s
@@ -121,8 +123,8 @@ def _last(column: list[float | None]) -> float | None:
     return bounded(column[-1]) if column else None
 
 
-def _last_test(record: Record, column: list[float | None]) -> float | None:
-    """Others' runs may test only now and then. In our own, a gap is a value that was not finite."""
+def _last_logged(record: Record, column: list[float | None]) -> float | None:
+    """Others may log only now and then. In our own runs, a gap is a value that was not finite."""
     return _last([*known(column)] if record.origin and record.status == "ok" else column)
 
 
