@@ -9,10 +9,11 @@ def study(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
 
-    def configure(axes, devices=None, remeasure=False, **settings):
+    def configure(axes, devices=None, remeasure=False, networks=None, **settings):
         grid = {"network": "mlp", "device": "cpu", "batch": 100} | axes
         devices = devices or {"cpu": {"kind": "cpu", "memory_mb": 500}}
         here = Workdir(tmp_path)
-        return here.configure({"grid": grid, **settings}, devices=devices, remeasure=remeasure)
+        keys = {"devices": devices, "remeasure": remeasure, "networks": networks or {}}
+        return here.configure({"grid": grid, **settings}, **keys)
 
     return configure

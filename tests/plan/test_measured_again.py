@@ -7,8 +7,10 @@ from support.made_up_runs import MadeUpRuns
 from support.records import make_record, make_study
 
 from trainmark.analysis.load import load_results
-from trainmark.records.record import Launch, Timing
+from trainmark.launch.plan import make_plan
+from trainmark.records.record import Evidence, Launch, Timing
 from trainmark.records.timing_method import timed_alike, timed_as
+from trainmark.study.load import load_config
 
 # The made-up training lasts 9 s.
 CHANGES = [
@@ -59,3 +61,48 @@ def test_older_runs_with_further_steps_are_alike_wherever_their_last_window_ende
     assert timed_as(extended(1.0, 1.1)) == "alone, with timed_seconds"
     assert timed_alike(extended(1.0, 1.1), extended(1.0, 0.9, 0.4))
     assert not timed_alike(extended(1.0, 1.1), make_record(1))
+
+
+PLAIN = "import keras\n\ndef build(input_shape, classes):\n    return keras.Sequential()\n"
+MODULE = "import torch\n\ndef build(input_shape, classes):\n    return torch.nn.Linear(1, 1)\n"
+SECOND = {"evidence": Evidence(transport="none", replica_batches=[100])}
+FIRST = {"evidence": Evidence()}
+TURNS = SECOND | {"launch": Launch(turns="round"), "timing": Timing(window_steps=[1], window_s=[1])}
+
+
+@pytest.mark.parametrize(
+    ("axes", "source", "stored", "fault"),
+    [
+        ({}, None, SECOND, None),
+        ({}, None, FIRST, None),
+        ({}, None, TURNS, "taking turns"),
+        ({"framework": "torch"}, None, TURNS, None),
+        ({"framework": "torch"}, None, SECOND, None),
+        ({"framework": "torch"}, None, FIRST, "through Keras"),
+        ({"framework": "torch", "jit": True}, None, SECOND, "cache"),
+        ({}, PLAIN, FIRST, None),
+        ({}, PLAIN + "# Embedding", SECOND, None),
+        ({}, PLAIN + "# Embedding", FIRST, "than Keras would"),
+        ({}, PLAIN + "    model.compile(loss='mae')", SECOND, "than Keras would"),
+        ({}, "import keras_hub\n" + PLAIN, SECOND, "than Keras would"),
+        ({}, MODULE, SECOND, "than its author would"),
+    ],
+)
+def test_only_the_runs_that_a_release_may_have_got_wrong_are_measured_again(
+    study, tmp_path, axes, source, stored, fault
+):
+    if source:
+        (tmp_path / "model.py").write_text(source)
+        axes = axes | {"network": "own"}
+    networks = {"own": {"source": "model.py:build"}} if source else {}
+    study(axes, repeats=2, networks=networks, interleave=stored is TURNS)
+    MadeUpRuns(changes=lambda spec: stored | {"revision": 0}).invoke()
+    (cell,) = make_plan(load_config()).studies[0].cells
+    assert cell.action == ("run" if fault else "done")
+    assert (fault or "stored") in cell.reason
+
+    runs = MadeUpRuns()
+    summary = runs.invoke()
+    assert len(runs.made) == (2 if fault else 0)
+    assert len(summary.results.stored) == 2 + len(runs.made)
+    assert {run.record.revision for run in summary.rows[0].of.runs} == {int(bool(fault))}

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainmark.records.manifest import Entry, Manifest, write_manifest
 from trainmark.records.record import (
+    REVISION,
     Cost,
     Evidence,
     Fingerprint,
@@ -83,6 +84,7 @@ def make_record(step_ms: float = 10.0, repeat: int = 0, epochs: int = 3, **chang
             top_ops={"MatMul": 0.7, "Relu": 0.1},
         ),
         fingerprint=make_fingerprint(),
+        revision=REVISION,
         timing=Timing(1.5, 0.2, 10, [10] * 9, [step_ms / 100] * 9),
         history=make_history(epochs, steps, steps * step_ms / 1000),
     )

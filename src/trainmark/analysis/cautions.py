@@ -11,6 +11,7 @@ from trainmark.analysis.run import Run, known, window_step_s
 from trainmark.analysis.software import differences, software_of
 from trainmark.analysis.speedup import Speedup
 from trainmark.analysis.spending import Pace, duration_words
+from trainmark.records.faults import fault_of
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import UNFINISHED, Record
 from trainmark.spec.metrics import direction_of
@@ -133,6 +134,8 @@ def _about_the_records(row: CellRuns) -> Iterator[Caution]:
     yield from map(Caution, dict.fromkeys(text for run in row.runs for text in run.record.warnings))
     for finding in left_out_of(row.runs[-1].record.spec.data) if row.runs else ():
         yield Caution(finding, "A network gets one array of inputs, and is tested on one split.")
+    for fault in dict.fromkeys(filter(None, (fault_of(run.record) for run in row.counted))):
+        yield Caution(fault, "Run the study again, and such runs are replaced.")
     if row.imported:
         advice = "Its axes are as stated at import; run the cell to have them checked."
         yield Caution("It is imported, with no evidence of what ran.", advice)

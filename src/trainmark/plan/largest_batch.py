@@ -1,4 +1,4 @@
-"""`batch: max`: the largest batch that trains with room to spare, found by probes in fresh processes."""
+"""`batch: max`: the largest batch that trains with room to spare, found by probes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,16 +1,23 @@
 """Where one cell stands: which records settle its runs, and what is to be done with it."""
 
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
+from trainmark.records.faults import Code, fault_of
 from trainmark.records.read import current
-from trainmark.records.record import UNFINISHED, Record
+from trainmark.records.record import REVISION, UNFINISHED, Record
 from trainmark.records.timing_method import is_timed_as_asked, timed_as
 from trainmark.spec.errors import counted
 from trainmark.spec.run import RunSpec
 from trainmark.study.config import Device
+from trainmark.study.source_files import names_in
 from trainmark.study.study import Study
+
+_WITHOUT_MODELS = {"keras", "tensorflow", "jax", "numpy", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True)
@@ -87,11 +94,23 @@ class Standing:
         return reason
 
     def _why_outdated(self, record: Record) -> str | None:
+        # Today's spec has the same hash, and also says how the run would be trained now.
+        if record.revision < REVISION and (
+            fault := fault_of(replace(record, spec=self.spec), self._code)
+        ):
+            return fault
         settings = self.study.settings
         least_s = settings.timed_seconds if self.spec.may_work_overtime else None
         if self.spec.probe or is_timed_as_asked(record, settings.interleave, least_s):
             return None
         return f"It was timed {timed_as(record)}, and interleave or timed_seconds has changed."
+
+    @cached_property
+    def _code(self) -> Code:
+        files = [f for f in self.study.files.get(self.spec.cell.network, []) if f.suffix == ".py"]
+        own = {part for file in files for part in (file.stem, *file.parent.parts)}
+        packages = names_in(files)[0] - own - _WITHOUT_MODELS
+        return Code(b"\n".join(map(Path.read_bytes, files)), bool(packages) or not files)
 
     def plan(self, asked: list[int], wants_more: bool, probing: bool) -> CellPlan:
         spec, wanted = self.spec, self.study.settings.least_repeats

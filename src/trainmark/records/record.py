@@ -14,6 +14,8 @@ from trainmark.spec.run import RunSpec
 FORMAT = 1
 # Format 2 is format 1 with more in the spec. It is written only where the spec uses any of that.
 NEWEST_FORMAT = 2
+# Of the way of measuring. It goes up with each release that adds to records/faults.py.
+REVISION = 1
 
 Status = Literal["ok", "oom", "diverged", "skipped", "unsupported", "invalid", "failed", "timeout"]
 UNFINISHED: frozenset[Status] = frozenset({"failed", "timeout"})
@@ -239,3 +241,4 @@ class Record:
     timing: Timing = field(default_factory=Timing)
     history: History = field(default_factory=History)
     curve: Curve = field(default_factory=Curve)
+    revision: int = 0  # under which its training began

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from trainmark.records.record import Curve, Evidence, History, Record, Timing
+from trainmark.records.record import REVISION, Curve, Evidence, History, Record, Timing
 from trainmark.spec.job import Job, Stage
 from trainmark.spec.paths import RunFolder
 from trainmark.spec.run import NO_DATA, RunSpec
@@ -57,7 +57,7 @@ def measure_run(
         initial = workload.snapshot()
         folder.heartbeat.touch()
         timing, step_s = _warm_up(job.spec, workload, folder, clock)
-    progress, state = Progress(record.started_at, hardware, timing), initial
+    progress, state = Progress(record.started_at, hardware, timing, revision=REVISION), initial
     if resumed := checkpoint.load_latest(folder, initial, hardware):
         progress, state = resumed
         progress.timing.resumed_at_steps.append(progress.step)
@@ -73,6 +73,7 @@ def measure_run(
         started_at=progress.started_at,
         warnings=list(workload.warnings),
         machine=replace(record.machine, software=software),
+        revision=progress.revision,
         timing=progress.timing,
         history=progress.history if has_scores else History(),
         curve=progress.curve if has_scores else Curve(),

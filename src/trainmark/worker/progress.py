@@ -30,6 +30,7 @@ class Progress:
     epoch_s: float = 0.0
     training_s: float = 0.0
     waited_s: float = 0.0
+    revision: int = 0
     sensors: dict[str, Any] = field(default_factory=dict)
 
     @classmethod

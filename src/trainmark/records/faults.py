@@ -1,0 +1,122 @@
+"""Stored runs that an earlier trainmark measured wrongly, or may have. They are measured again.
+
+A record does not hold its model. Where it cannot show that its run was right, the run counts as
+wrong, since measuring again costs only time.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trainmark.records.record import Record
+
+# What a Keras source must mention for any of the faults below to have touched it.
+_TRAINS_ITS_OWN_WAY = re.compile(rb"compile|load_model|applications|from_preset|trainable|mask")
+_MISREAD_AT_FIRST = re.compile(
+    rb"sigmoid|Embedding|train_step|compute_loss|Rescaling|Normalization\("
+)
+
+
+@dataclass(frozen=True)
+class Code:
+    """The user's files that a network's hash covers. The hash shows them to be unchanged."""
+
+    text: bytes = b""
+    imports_models: bool = False  # from a package, whose code is not in `text`
+
+    def may_have(self, words: re.Pattern[bytes]) -> bool:
+        return self.imports_models or bool(words.search(self.text))
+
+
+@dataclass(frozen=True)
+class Fault:
+    fixed_in: int  # the first revision without it
+    what: str  # it completes "An earlier trainmark"
+    touches: Callable[[Record, Code], bool]
+
+
+def fault_of(record: Record, code: Code = Code()) -> str | None:
+    if record.origin or not record.timing.window_s:
+        return None
+    faults = (each for each in FAULTS if record.revision < each.fixed_in)
+    what = next((fault.what for fault in faults if fault.touches(record, code)), None)
+    return what and f"An earlier trainmark {what}."
+
+
+def _is_of_format_1s_release(record: Record) -> bool:
+    seen = record.evidence
+    return seen is not None and seen.transport is None and seen.replica_batches is None
+
+
+def _took_costly_turns(record: Record, _: Code) -> bool:
+    spec = record.spec
+    in_a_graph = (spec.workload, spec.cell.framework, spec.cell.loop) == _TENSORFLOWS_LOOP
+    took_turns = record.timing.in_turns is None and record.launch.turns is not None
+    is_streamed = record.evidence is not None and record.evidence.feed == "streamed"
+    return took_turns and (in_a_graph or is_streamed or spec.shape.kind != "cpu")
+
+
+_TENSORFLOWS_LOOP = ("keras", "tensorflow", "tuned")
+
+
+def _is_a_users_module(record: Record, _: Code) -> bool:
+    return (
+        record.spec.cell.framework == "torch"
+        and record.spec.network.native
+        and record.spec.network.is_the_users
+    )
+
+
+def _is_an_unusual_keras_model(record: Record, code: Code) -> bool:
+    network = record.spec.network
+    if record.spec.workload != "keras" or not network.is_the_users:
+        return False
+    was_misread = _is_of_format_1s_release(record) and code.may_have(_MISREAD_AT_FIRST)
+    is_unseen = network.saved or network.application is not None
+    return is_unseen or was_misread or code.may_have(_TRAINS_ITS_OWN_WAY)
+
+
+def _compiled_with_a_shared_cache(record: Record, _: Code) -> bool:
+    cell = record.spec.cell
+    return cell.framework == "torch" and cell.jit and not record.spec.network.command
+
+
+def _streamed_to_a_gpu(record: Record, _: Code) -> bool:
+    is_streamed = record.evidence is not None and record.evidence.feed == "streamed"
+    return is_streamed and (record.spec.workload, record.spec.shape.kind) == ("torch", "gpu")
+
+
+def _copied_the_dataset(record: Record, _: Code) -> bool:
+    on_gpu = (record.spec.cell.framework, record.spec.shape.kind) == ("tensorflow", "gpu")
+    return on_gpu and _is_of_format_1s_release(record) and not record.spec.network.command
+
+
+def _ran_pytorch_through_keras(record: Record, _: Code) -> bool:
+    spec = record.spec
+    if (
+        spec.cell.framework != "torch"
+        or spec.network.command
+        or not _is_of_format_1s_release(record)
+    ):
+        return False
+    used_every_core = spec.shape.threads is not None and record.launch.runtime == "host"
+    return used_every_core or (spec.cell.loop == "tuned" and spec.workload == "torch")
+
+
+FAULTS = (
+    Fault(1, "counted the cost of taking turns as this run's", _took_costly_turns),
+    Fault(1, "may have trained this module otherwise than its author would", _is_a_users_module),
+    Fault(1, "may have trained this model otherwise than Keras would", _is_an_unusual_keras_model),
+    Fault(
+        1,
+        "timed its compilation with a cache that other runs had filled",
+        _compiled_with_a_shared_cache,
+    ),
+    Fault(1, "stalled the GPU with each copy of its streamed data", _streamed_to_a_gpu),
+    Fault(1, "copied the dataset to the GPU at each step", _copied_the_dataset),
+    Fault(
+        1,
+        "ran it through Keras, or on more threads than were asked for",
+        _ran_pytorch_through_keras,
+    ),
+)
