@@ -10,15 +10,48 @@ venv=/opt/trainmark/venv
 [ ! -s /mnt/ca.pem ] || export PIP_CERT=/mnt/ca.pem
 export PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_PROGRESS_BAR=off
 
+apt_install() {
+  apt-get update
+  apt-get install --yes --no-install-recommends "$@"
+  rm -r /var/lib/apt/lists/*
+}
+
 # torch.compile calls a C++ compiler, which needs Python's headers.
 add_compiler() {
   if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
-    apt-get update
-    apt-get install --yes --no-install-recommends g++ python3-dev
-    rm -r /var/lib/apt/lists/*
+    apt_install g++ python3-dev
   else
     echo "warning: this base has no g++, so runs with framework: torch and jit: true will fail"
   fi
+}
+
+# NCCL loads libibverbs and the card's provider as it starts. Without them it uses TCP.
+add_infiniband() {
+  if ! command -v apt-get >/dev/null; then
+    echo "warning: this base has no libibverbs, so a run on several nodes cannot use InfiniBand"
+  elif [ "$(id -u)" = 0 ]; then
+    apt_install libibverbs1 ibverbs-providers
+  else
+    unpack_infiniband
+  fi
+}
+
+# An ordinary user cannot change the base, so the libraries go into the environment's folder.
+unpack_infiniband() {
+  apt=$(mktemp -d)
+  mkdir -p "$apt/lists/partial" "$apt/archives/partial"
+  set -- -o Dir::State::Lists="$apt/lists" -o Dir::Cache="$apt" -o Debug::NoLocking=1
+  apt-get "$@" update
+  apt-get "$@" install --yes --no-install-recommends --download-only libibverbs1 ibverbs-providers
+  for package in "$apt"/archives/*.deb; do dpkg-deb --extract "$package" $venv/rdma; done
+  folders=$(find $venv/rdma -name 'lib*.so*' -printf '%h\n' | sort -u | paste -sd:)
+  drivers=$(sed 's/^driver //' $venv/rdma/etc/libibverbs.d/*.driver | paste -sd:)
+  cat >$venv/bin/with-rdma <<END
+#!/bin/sh
+export LD_LIBRARY_PATH=\${LD_LIBRARY_PATH:+\$LD_LIBRARY_PATH:}$folders RDMAV_DRIVERS=$drivers
+exec "\$@"
+END
+  chmod +x $venv/bin/with-rdma
 }
 
 case $1 in
@@ -29,6 +62,7 @@ case $1 in
     fi
     if grep -q '^torch==' "$2" && ! command -v g++ >/dev/null; then add_compiler; fi
     python3 -m venv $venv
+    if grep -q '^nvidia-nccl' "$2" && ! [ -d /etc/libibverbs.d ]; then add_infiniband; fi
     $venv/bin/pip install --require-hashes --no-deps --requirement "$2"
     ;;
   extra)

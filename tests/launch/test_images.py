@@ -180,6 +180,13 @@ def test_auto_passes_over_a_docker_that_cannot_pass_gpus(install):
     assert choose_runtime(Config(), gpu).runtime == "docker"
 
 
+@pytest.mark.parametrize(("release", "runtime"), [("20.10.24", "docker"), ("23.0.1", "host")])
+def test_an_older_docker_builds_without_buildx(install, release, runtime):
+    version = f"--version) echo Docker version {release}, build 1;;"
+    install("docker", f"case $1 in ps|manifest) ;; {version} *) exit 1;; esac")
+    assert choose_runtime(Config(), NEEDS).runtime == runtime
+
+
 def test_auto_passes_over_a_docker_that_cannot_build_or_read_the_image(install, tmp_path):
     install("docker", '[ "$1" = ps ]')
     assert "buildx" in choose_runtime(Config(), NEEDS).why

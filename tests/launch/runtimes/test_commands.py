@@ -145,11 +145,36 @@ def test_the_host_passes_on_only_listed_variables(tmp_path, monkeypatch):
     for name in ("TF_XLA_FLAGS", "AWS_SECRET_ACCESS_KEY", "NCCL_DEBUG", "OMP_NUM_THREADS"):
         monkeypatch.setenv(name, "1")
     monkeypatch.setenv("SLURMD_NODENAME", "node7")
-    command = runtime_named("host").command(Task(script, environment={"TF_CONFIG": "{}"}), None)
+    task = Task(script, environment={"TF_CONFIG": "{}"})
+    command = runtime_named("host").command(task, None)
     seen = json.loads(subprocess.check_output(command.argv, env=command.environment))
+    runtime_named("host").clean_up(task)
     assert not {"TF_XLA_FLAGS", "AWS_SECRET_ACCESS_KEY", "NCCL_DEBUG"} & set(seen)
     assert (seen["OMP_NUM_THREADS"], seen["TF_CONFIG"]) == ("1", "{}")
     assert (seen["CUDA_VISIBLE_DEVICES"], seen["SLURMD_NODENAME"]) == ("", "node7")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_hubs_switches_reach_a_container_and_its_token_does_not(argv, engine, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_TOKEN", "hidden")
+    assert "HF_HUB_OFFLINE=1" in " ".join(argv(engine))
+    assert "hidden" not in " ".join(argv(engine))
+
+
+def test_on_the_host_no_two_tasks_share_a_compilers_cache(monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/shared")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    host, tasks = runtime_named("host"), [Task("trainmark.worker") for _ in range(2)]
+    first, second = (host.command(task, None).environment for task in tasks)
+    assert ("TORCHINDUCTOR_CACHE_DIR" in first, first["HF_HUB_OFFLINE"]) == (False, "1")
+    for name in ("TMPDIR", "TRITON_HOME", "CUDA_CACHE_PATH"):
+        assert first[name] != second[name]
+        assert list(Path(first[name]).iterdir()) == []
+    Path(first["TMPDIR"], "kernel.so").touch()
+    for task in tasks:
+        host.clean_up(task)
+    assert not Path(first["TMPDIR"]).exists()
 
 
 def test_the_host_signals_a_task_and_forgives_one_that_has_ended(tmp_path):
@@ -160,6 +185,7 @@ def test_the_host_signals_a_task_and_forgives_one_that_has_ended(tmp_path):
     host.signal(task, process.pid, signal.SIGTERM)
     assert process.wait() == -signal.SIGTERM
     host.signal(task, process.pid, signal.SIGKILL)
+    host.clean_up(task)
 
 
 def test_the_runtimes_need_only_the_standard_library():

@@ -1,5 +1,6 @@
 """Podman's and Docker's images, which live in the engine's own store."""
 
+import re
 import sys
 import uuid
 from pathlib import Path
@@ -29,9 +30,19 @@ def plan_problem(plan: ImagePlan) -> str | None:
     if plan.source_is_path or "://" in plan.source:
         return f"only Apptainer can use {plan.source}"
     lacking = plan.runtime == "docker" and not _id("docker", _name(plan))
-    if lacking and not ask(["docker", "buildx", "version"]).ok:
+    if lacking and not (_has_buildx() or _has_buildkit_built_in()):
         return "it needs the buildx plugin"
     return None
+
+
+def _has_buildx() -> bool:
+    return ask(["docker", "buildx", "version"]).ok
+
+
+def _has_buildkit_built_in() -> bool:
+    """Until release 23, as in Debian 12, which has no buildx."""
+    release = re.search(r"^Docker version (\d+)", ask(["docker", "--version"]).text)
+    return release is not None and 19 <= int(release[1]) < 23
 
 
 def gpu_problem(engine: str) -> str | None:
@@ -61,8 +72,9 @@ def is_at_hand(plan: ImagePlan) -> bool:
 def fetch_problem(plan: ImagePlan, seconds: float) -> str | None:
     if plan.runtime == "docker":
         # Its `manifest inspect` fetches every platform's manifest, which takes many seconds.
-        inspect = ["docker", "buildx", "imagetools", "inspect", "--raw", plan.source]
-        return ask(inspect, seconds=seconds).problem
+        quick = ["buildx", "imagetools", "inspect", "--raw"]
+        inspect = quick if _has_buildx() else ["manifest", "inspect"]
+        return ask(["docker", *inspect, plan.source], seconds=seconds).problem
     answer = ask(["podman", "manifest", "inspect", plan.source], seconds=seconds)
     # Podman fetches the manifest of a one-platform image, and then declines to show it.
     return None if "manifest list" in answer.text else answer.problem

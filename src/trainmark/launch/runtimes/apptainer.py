@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +30,7 @@ _ENGINE_SETTINGS = (
 )
 # Not --containall: in a PID namespace the worker could not tell itself among a GPU's processes.
 ISOLATION = ("--contain", "--cleanenv", "--no-home", "--pwd=/")
+_WITH_RDMA = "bin/with-rdma"  # from install.sh, where it could not add InfiniBand to the base
 
 
 @dataclass(frozen=True)
@@ -40,20 +40,22 @@ class Apptainer:
     def command(self, task: Task, image: Image | None) -> Command:
         assert image is not None
         program = engine_program(self.name)
-        mounts, python = task_mounts(task), "python3"
+        mounts, python = task_mounts(task), ["python3"]
         if image.packages:
             mounts.append(Mount(Path(image.packages), VENV))
-            python = str(VENV / "bin" / python)
+            python = [str(VENV / "bin/python3")]
+            if rdma_devices(task) and Path(image.packages, _WITH_RDMA).exists():
+                python.insert(0, str(VENV / _WITH_RDMA))
         # Without a work folder, /tmp is a few megabytes of memory: too little for a compiler.
-        _scratch(task).mkdir(mode=0o700, exist_ok=True)
+        task.scratch.mkdir(mode=0o700, exist_ok=True)
         argv = [
-            *(program, "exec", *ISOLATION, f"--workdir={_scratch(task)}"),
+            *(program, "exec", *ISOLATION, f"--workdir={task.scratch}"),
             *_hardware_options(task),
             *(mount.option for mount in mounts),
             image.reference,
             # Apptainer's --env splits values at commas and lets a shell evaluate them.
             *("env", *(f"{name}={value}" for name, value in inner_environment(task).items())),
-            *(python, *task.python_arguments),
+            *(*python, *task.python_arguments),
         ]
         return Command(argv, self.environment())
 
@@ -69,11 +71,7 @@ class Apptainer:
             os.kill(pid, number)
 
     def clean_up(self, task: Task) -> None:
-        shutil.rmtree(_scratch(task), ignore_errors=True)
-
-
-def _scratch(task: Task) -> Path:
-    return Path(tempfile.gettempdir()) / task.name
+        shutil.rmtree(task.scratch, ignore_errors=True)
 
 
 def _hardware_options(task: Task) -> list[str]:

@@ -10,7 +10,12 @@ from trainmark.machine.memory import GRANTED, host_memory_bytes
 TPU_LIBRARIES = ("TPU_LIBRARY_PATH", "TF_PLUGGABLE_DEVICE_LIBRARY_PATH")
 # Those that name a file, which a container has to be given too.
 NAMING_FILES = (*TPU_LIBRARIES, "NCCL_CONF_FILE", "NCCL_TOPO_FILE", "NCCL_GRAPH_FILE")
-_ALWAYS = ("OMP_NUM_THREADS", "SLURMD_NODENAME", "GLOO_SOCKET_IFNAME")
+_ALWAYS = (
+    *("OMP_NUM_THREADS", "SLURMD_NODENAME", "GLOO_SOCKET_IFNAME"),
+    # A user who has told the hub's libraries to stay off the network means the worker's too.
+    *("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_DISABLE_*"),
+    *("DISABLE_TELEMETRY", "DO_NOT_TRACK"),
+)
 # A site sets these so that its devices and interconnect work at all.
 _BY_KIND = {
     "cpu": (),

@@ -1,6 +1,8 @@
 """No container: the Python that runs trainmark, with whatever is installed in it."""
 
+import shutil
 import sys
+from pathlib import Path
 
 from trainmark.launch.runtimes.environment import inherited, task_environment
 from trainmark.launch.runtimes.task import Command, Image, Task
@@ -8,22 +10,36 @@ from trainmark.machine.programs import signal_group
 
 # How this Python finds its packages, libraries and compilers, as environment modules set it up.
 _SYSTEM = (
-    *("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "LANG", "LC_*", "TZ"),
+    *("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ"),
     *("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONNOUSERSITE"),
     *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX"),
-    "OPENBLAS_CORETYPE",
+    *("OPENBLAS_CORETYPE", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME"),
 )
+
+
+def empty_caches(folder: Path) -> dict[str, str]:
+    """Compilers keep their work in the home and temporary folders, which a container has empty.
+
+    If runs shared them, only the first would pay for compiling. Inductor's follow TMPDIR.
+    """
+    names = ("TMPDIR", "TRITON_HOME", "CUDA_CACHE_PATH", "PYTORCH_KERNEL_CACHE_PATH")
+    return dict.fromkeys(names, str(folder))
 
 
 class Host:
     name = "host"
 
     def command(self, task: Task, image: Image | None) -> Command:
-        environment = inherited(("*",) if task.inherits_all else _SYSTEM) | task_environment(task)
-        return Command([task.python or sys.executable, *task.python_arguments], environment)
+        if task.inherits_all:
+            environment = inherited(["*"])
+        else:
+            task.scratch.mkdir(mode=0o700, exist_ok=True)
+            environment = inherited(_SYSTEM) | empty_caches(task.scratch)
+        argv = [task.python or sys.executable, *task.python_arguments]
+        return Command(argv, environment | task_environment(task))
 
     def signal(self, task: Task, pid: int, number: int) -> None:
         signal_group(pid, number)
 
     def clean_up(self, task: Task) -> None:
-        """The host keeps nothing of a task."""
+        shutil.rmtree(task.scratch, ignore_errors=True)

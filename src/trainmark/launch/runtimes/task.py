@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -40,6 +41,11 @@ class Task:
         # -P keeps a stray keras.py in the working or the script's folder from being imported.
         start = [str(self.program)] if isinstance(self.program, Path) else ["-m", self.program]
         return ["-P", *start, *self.arguments]
+
+    @property
+    def scratch(self) -> Path:
+        """For a runtime that gives the task a temporary folder of its own."""
+        return Path(tempfile.gettempdir(), self.name)
 
     @property
     def visible_gpus(self) -> str | None:
