@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from trainmark.spec.support import unsupported_reason
@@ -34,6 +37,9 @@ def job(workers):
         ("NCCL error: unhandled cuda error\nLast error:\nFailed to CUDA calloc 64 bytes", "device"),
         ("Failed copying input tensor: Dst tensor is not initialized.", "device"),
         ("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.", "device"),
+        ("FIND was unable to find an engine to execute this computation", "device"),
+        ("GET was unable to find an engine to execute this computation", "device"),
+        ("Unable to find a valid cuDNN algorithm to run convolution", "device"),
         ("DefaultCPUAllocator: can't allocate memory", "host"),
     ],
 )
@@ -51,6 +57,22 @@ def test_each_librarys_words_for_out_of_memory_are_known(job, message, memory):
 )
 def test_other_errors_are_not_taken_for_out_of_memory(job, message):
     assert verdict_on(RuntimeError(message), job) == ("failed", f"RuntimeError: {message}")
+
+
+@pytest.mark.parametrize(
+    ("free", "refusals", "status"), [(1, 0, "oom"), (70, 1, "oom"), (70, 0, "failed")]
+)
+def test_a_convolution_that_has_no_engine_on_an_empty_card_is_no_lack_of_memory(
+    job, monkeypatch, free, refusals, status
+):
+    cuda = SimpleNamespace(
+        is_initialized=lambda: True,
+        mem_get_info=lambda: (free, 80),
+        memory_stats=lambda: {"num_ooms": refusals},
+    )
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    error = RuntimeError("FIND was unable to find an engine to execute this computation")
+    assert verdict_on(error, job)[0] == status
 
 
 @pytest.mark.slow

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from trainmark.records.record import Evidence
+from trainmark.worker.observe.evidence import with_attention, with_profile
 from trainmark.worker.observe.kineto import read_kineto
 from trainmark.worker.observe.profile import Transfer
 from trainmark.worker.observe.xplane import Entry, read_xplane
@@ -121,3 +123,70 @@ def test_a_rocm_trace_without_operands_still_gives_types_and_sizes(kineto):
     )
     assert (profile.compute_types, profile.compiled) == (["float16"], True)
     assert [copy.size for copy in profile.transfers] == [2560]
+
+
+@pytest.fixture
+def graphed(kineto, workers):
+    """The evidence of a step whose kernels a CUDA graph launched, but for those `outside`."""
+    spec = workers.job(kind="gpu", jit=True, compile_mode="reduce-overhead").spec
+
+    def evidence(*replayed, outside=(), none_skipped=True):
+        ids = {"External id": 1, "device": 0}
+        profile = kineto(
+            ("cpu_op", "CompiledFunction", 90, {"External id": 1}),
+            ("cpu_op", "aten::mm", 5, {"Input type": ["float"], "Input Dims": [[2, 2], [2, 2]]}),
+            ("cuda_runtime", "cudaGraphLaunch", 5, {"correlation": 8}),
+            ("cuda_driver", "cuLaunchKernel", 5, {"correlation": 9}),
+            *(("kernel", name, 30, ids | {"correlation": 8}) for name in replayed),
+            *(("kernel", name, 1, ids | {"correlation": 9}) for name in outside),
+        )
+        known = Evidence(replicas=1, native=True, cuda_graphs=none_skipped)
+        return with_attention(with_profile(known, profile, spec, False), profile, attends=True)
+
+    return evidence
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [
+        ("nvjet_tst_128x256_64x4_2x1_v_bz_coopA_TNT", "bfloat16"),
+        ("nvjet_sm90_tss_64x8_64x16_4x1_v_bz_TNT", "bfloat16"),
+        ("nvjet_sm100_hsh_128x256_64x6_2x1_2cta_v_bz_TNT", "float16"),
+        ("void cutlass::Kernel2<cutlass_80_tensorop_s1688gemm_64x64_16x6_tn_align4>", "tf32"),
+        ("void cutlass::Kernel2<cutlass_80_simt_sgemm_128x32_8x5_nn_align1>", "float32"),
+        ("sm90_xmma_fprop_implicit_gemm_bf16bf16_bf16f32_f32_nhwckrsc_nhwc", "bfloat16"),
+        ("triton_tem_fused_mm_0", None),
+    ],
+)
+def test_in_a_cuda_graph_the_type_is_read_from_the_kernels(graphed, kernel, dtype):
+    seen = graphed(kernel)
+    assert (seen.compute_type, list(seen.top_ops)) == (dtype, [kernel[:80]])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "attention"),
+    [
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16_knob_7", "cudnn"),
+        ("fmha_cutlassF_bf16_aligned_64x64_rf_sm80(PyTorchMemEffAttention::", "efficient"),
+        ("void pytorch_flash::flash_fwd_kernel<pytorch_flash::Flash_fwd_kernel_traits", "flash"),
+        ("a_kernel_of_another_maker", None),
+    ],
+)
+def test_in_a_cuda_graph_fused_attention_is_never_called_eager(graphed, kernel, attention):
+    assert graphed(kernel).attention == attention
+
+
+def test_a_skipped_graph_counts_only_if_its_kernels_ran_on_the_device(graphed):
+    compiled, update = "triton_poi_fused_relu_0", "void at::native::multi_tensor_apply_kernel"
+    assert graphed(compiled, outside=[update]).cuda_graphs is True
+    assert graphed(compiled, outside=[update], none_skipped=False).cuda_graphs is True
+    assert graphed(compiled, outside=[compiled], none_skipped=False).cuda_graphs is False
+    assert graphed(outside=[compiled]).cuda_graphs is False
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(4096, "float32"), (8, "bfloat16")])
+def test_the_type_is_that_of_most_multiplications_with_the_experts_among_them(kineto, width, dtype):
+    dense = {"Input type": ["c10::BFloat16"], "Input Dims": [[32, 64], [64, 64]]}
+    experts = {"Input type": ["float"], "Input Dims": [[64, 64], [8, 64, width], [8]]}
+    ops = [("cpu_op", "aten::mm", 9, dense)] * 4 + [("cpu_op", "aten::_grouped_mm", 9, experts)]
+    assert kineto(*ops).compute_type == dtype

@@ -55,6 +55,7 @@ OF_PYTORCH: dict[str, tuple[str, Callable[[Evidence], object]]] = {
     ),
     "ran_micro_batches": ("Micro-batches a step", _if_native("micro_batches")),
     "ran_recomputed_blocks": ("Recomputed blocks", _if_native("recomputed_blocks")),
+    "ran_cuda_graphs": ("CUDA graphs", _if_compiled("cuda_graphs")),
 }
 FIRST_EVIDENCE = tuple(EVIDENCE)
 EVIDENCE |= OF_PYTORCH

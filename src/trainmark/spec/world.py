@@ -5,6 +5,7 @@ import os
 from dataclasses import asdict, dataclass, field
 
 VARIABLE = "TRAINMARK_WORLD"
+LOOPBACK = "127.0.0.1"  # the host of every peer, in a run on one node
 
 
 @dataclass(frozen=True)

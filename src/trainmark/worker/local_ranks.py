@@ -14,7 +14,7 @@ from trainmark.records.record import CUT_OFF, Record
 from trainmark.spec.files import write_atomically
 from trainmark.spec.job import INTERRUPTED, Job
 from trainmark.spec.paths import RunFolder
-from trainmark.spec.world import World
+from trainmark.spec.world import LOOPBACK, World
 from trainmark.worker.observe.sensors import FAMILY
 
 # Ranks end together, unless one has given up and the others still wait for it.
@@ -79,5 +79,5 @@ def _tell_the_cause(job: Job, rank: int, status: int) -> int:
 
 def free_address() -> str:
     with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{reserved.getsockname()[1]}"
+        reserved.bind((LOOPBACK, 0))
+        return f"{LOOPBACK}:{reserved.getsockname()[1]}"

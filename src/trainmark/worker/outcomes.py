@@ -1,6 +1,7 @@
 """The ways in which a run ends early, and the status and reason that each gets."""
 
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,9 @@ _OUT_OF_MEMORY = re.compile(
     r"|_ALLOC(ATION)?_FAILED|cudaErrorMemoryAllocation|Failed to CUDA (host |c|m)alloc"
     r"|Dst tensor is not initialized|can't allocate memory|bad_alloc|\bMemoryError\("
 )
+# PyTorch drops each of cuDNN's plans whose workspace does not fit, and says this when none is left.
+# It says the same where cuDNN has no kernel for a convolution.
+_NO_PLAN = re.compile(r"was unable to find an engine|Unable to find a valid cuDNN algorithm")
 # TensorFlow calls these an exhausted resource too.
 _NOT_MEMORY = re.compile(r"No space left on device|Disk quota exceeded|Too many open files")
 _ON_HOST = re.compile(
@@ -72,7 +76,21 @@ def require_capability(cell: Cell, accelerator: str | None, major: int) -> None:
 
 
 def tells_of_no_memory(text: str) -> bool:
+    if _NO_PLAN.search(text) and not _gpu_has_room():
+        return True
     return bool(_OUT_OF_MEMORY.search(text)) and not _NOT_MEMORY.search(text)
+
+
+def _gpu_has_room() -> bool:
+    """The least workspace is about as large as the operands, so half of a card would hold it."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if not (cuda and cuda.is_initialized()):
+        return False
+    try:
+        free, total = cuda.mem_get_info()
+    except RuntimeError:  # an earlier fault has broken the context, and memory is not the cause
+        return True
+    return free > total / 2 and not cuda.memory_stats().get("num_ooms")
 
 
 def verdict_on(error: Exception, job: Job) -> tuple[Status, str]:

@@ -53,7 +53,21 @@ def prepare(cell: Cell, shape: Shape, threads: int) -> None:
         os.environ.pop(name, None)
     if shape.kind != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if shape.nodes == 1:
+        _listen_on_loopback()
     os.environ.update(cell.environment)
+
+
+def _listen_on_loopback() -> None:
+    """Gloo, and NCCL under any framework, would listen on the network, and ask for no password.
+
+    A site's choice of interface is meant for runs on several nodes.
+    """
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["NCCL_SOCKET_IFNAME"] = "=lo"  # without the sign, a prefix
+    os.environ["NCCL_OOB_NET_ENABLE"] = "0"
+    for address in ("NCCL_COMM_ID", "NCCL_RAS_ADDR"):
+        os.environ.pop(address, None)
 
 
 def start_pytorch(cell: Cell, shape: Shape, threads: int) -> None:

@@ -1,10 +1,19 @@
 """A study folder as a fleet: cells that are equal but for their unit form a group."""
 
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from statistics import geometric_mean, median
 
-from trainmark.analysis.fleet.measured import SENSORS, Fleet, Group, Measured, Missing, Part
+from trainmark.analysis.fleet.measured import (
+    SENSORS,
+    Fleet,
+    Group,
+    Measured,
+    Missing,
+    Part,
+    natural,
+)
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns, load_results
@@ -14,6 +23,7 @@ from trainmark.spec.paths import StudyFolder
 
 # One slow run may be an accident, and the study measures its suspects again.
 _LEAST_RUNS = 2
+_TCP = "Socket"  # in NCCL's words
 
 
 def study_fleet(folder: StudyFolder) -> Fleet:
@@ -24,11 +34,18 @@ def study_fleet(folder: StudyFolder) -> Fleet:
             f"{folder.root} has no cell that is pinned to a GPU or a node. Run the built-in fleet "
             "study, or give a device `each: gpu` or `each: node`."
         )
-    timed = grouped(
-        ((work, run.record.machine.hardware, part), run)
+    finished = [
+        (work, part, run)
         for work, part, row in placed
         for run in row.runs
         if run.record.status == "ok" and run.step_ms
+    ]
+    # Among links that use a faster network, one that fell back to TCP is rightly found slow.
+    faster = {work for work, _, run in finished if _network(run) not in ("", _TCP)}
+    timed = grouped(
+        ((work, run.record.machine.hardware, part), run)
+        for work, part, run in finished
+        if work in faster or not _may_have_missed_infiniband(run)
     )
     models = {hardware for _, hardware, _ in timed}
     groups = grouped(
@@ -41,7 +58,7 @@ def study_fleet(folder: StudyFolder) -> Fleet:
         for work, part, row in placed
         if (work, part) not in done
     }
-    notes = [*results.problems]
+    notes = [*results.problems, *_notes_on_networks(timed)]
     if others := sum(bool(row.runs) and not _place(row) for row in results.cells):
         notes.append(f"Cells that are not pinned to a unit are left out: {others}.")
     if results.manifest.rehearsal:
@@ -71,7 +88,38 @@ def _place(row: CellRuns) -> tuple[str, Part] | None:
     return replace(row.cell, device=unit.of).name, part
 
 
+def _network(run: Run) -> str:
+    """That which NCCL used between nodes, if it is known."""
+    transport = run.record.evidence.transport if run.record.evidence else None
+    return (transport or "").partition(" ")[2]
+
+
+def _may_have_missed_infiniband(run: Run) -> bool:
+    infiniband = run.record.machine.settings.get("infiniband")
+    return _network(run) == _TCP and infiniband not in ("none", "declined")
+
+
+def _notes_on_networks(timed: Mapping[tuple[str, str | None, Part], list[Run]]) -> Iterator[str]:
+    links = grouped(
+        (_network(run), part.name)
+        for (_, _, part), runs in timed.items()
+        for run in runs
+        if part.kind == "link" and run.record.spec.shape.kind == "gpu"
+    )
+    for network, names in links.items():
+        which = ", ".join(sorted(set(names), key=natural)) if len(links) > 1 else "all of them"
+        if network == _TCP:
+            yield f"Links between GPUs were timed over TCP, not InfiniBand: {which}."
+        elif not network:
+            yield f"NCCL's log does not say which network these links used: {which}."
+
+
 def _why_not(row: CellRuns) -> str:
+    if any(map(_may_have_missed_infiniband, row.runs)) and not row.reason:
+        return (
+            "NCCL used TCP, which does not test InfiniBand. Bring its ports up and measure again, "
+            "or set NCCL_IB_DISABLE=1 to check TCP."
+        )
     if row.reason:
         return row.reason
     return f"Its status is {status_words(row.status)}, with no timing."

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from trainmark.records.record import Evidence
 from trainmark.spec.commands import placeholders
 from trainmark.spec.run import RunSpec
+from trainmark.worker.observe import nccl
+
+GRAPHED = ("reduce-overhead", "max-autotune")  # the compile modes that replay CUDA graphs
 
 
 def contradiction(spec: RunSpec, evidence: Evidence) -> str | None:
@@ -100,6 +103,25 @@ def _recomputed_as_asked(spec: RunSpec, evidence: Evidence) -> str | None:
     return None
 
 
+def _graphed_as_asked(spec: RunSpec, evidence: Evidence) -> str | None:
+    mode = spec.cell.compile_mode
+    if spec.shape.kind == "gpu" and mode in GRAPHED and evidence.cuda_graphs is False:
+        return (
+            f"{mode} was asked for, but compiled code ran outside CUDA graphs; the log says why. "
+            "The modes default and max-autotune-no-cudagraphs need none."
+        )
+    return None
+
+
+def _over_infiniband(spec: RunSpec, evidence: Evidence) -> str | None:
+    if evidence.transport == "nccl Socket" and nccl.infiniband() == "active":
+        return (
+            "The node has InfiniBand, but NCCL used TCP. It needs libibverbs, the card's provider "
+            "and /dev/infiniband. To measure TCP, set NCCL_IB_DISABLE=1."
+        )
+    return None
+
+
 _BY_AXIS = {"jit": _compiled_as_asked, "precision": _in_the_right_precision}
 _CHECKS: tuple[Callable[[RunSpec, Evidence], str | None], ...] = (
     _on_the_right_device,
@@ -114,4 +136,6 @@ _CHECKS: tuple[Callable[[RunSpec, Evidence], str | None], ...] = (
     _sharded_as_asked,
     _in_micro_batches,
     _recomputed_as_asked,
+    _graphed_as_asked,
+    _over_infiniband,
 )

@@ -1,16 +1,13 @@
 """Evidence of what executed, as a profile shows it."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from trainmark.records.record import Evidence
 from trainmark.spec.run import RunSpec
 from trainmark.worker.observe import nccl
-from trainmark.worker.observe.contradictions import contradiction
 from trainmark.worker.observe.profile import Profile
 
-__all__ = ["contradiction"]  # released here
 _TF32_KERNELS = ("tf32", "s1688gemm")
 _RNN_KERNELS = {
     "cudnn": (
@@ -28,10 +25,11 @@ _COLLECTIVES = (
     *("collectivereduce", "allreduce", "all-reduce", "all_reduce", "crossreplicasum"),
     *("reduce_scatter", "reducescatter"),
 )
+# By PyTorch's op, and by the kernel, which is all that a CUDA graph shows.
 _ATTENTION_KERNELS = {
-    "cudnn": ("cudnn_attention",),
-    "flash": ("flash_attention", "flash_attn", "flash_fwd"),
-    "efficient": ("efficient_attention",),
+    "cudnn": ("cudnn_attention", "fort_native_sdpa", "fort_sass_sdpa"),
+    "flash": ("flash_attention", "flash_attn", "flash_fwd", "flashattn"),
+    "efficient": ("efficient_attention", "fmha_cutlass"),
     "flex": ("flex_attention",),
     "math": ("attention_math",),
 }
@@ -54,7 +52,17 @@ def with_profile(known: Evidence, profile: Profile, spec: RunSpec, recurrent: bo
         compute_type=_compute_type(profile, spec),
         rnn_kernel=_rnn_kernel(profile, recurrent),
         top_ops=profile.top_ops(),
+        cuda_graphs=_cuda_graphs(known.cuda_graphs, profile),
     )
+
+
+def _cuda_graphs(none_skipped: bool | None, profile: Profile) -> bool | None:
+    """The compiler also counts a skip for code that runs on the host, such as a random draw."""
+    if none_skipped is None or not profile.on_accelerator:
+        return none_skipped
+    launched = set(profile.on_accelerator) - set(profile.replayed)
+    left_out = not none_skipped and any(kernel.name.startswith("triton_") for kernel in launched)
+    return bool(profile.replayed) and not left_out
 
 
 def with_attention(known: Evidence, profile: Profile, attends: bool) -> Evidence:
@@ -62,7 +70,9 @@ def with_attention(known: Evidence, profile: Profile, attends: bool) -> Evidence
     if not known.native or not profile.events:
         return known
     fused = (kernel for kernel, ops in _ATTENTION_KERNELS.items() if profile.ran(*ops))
-    plain = None if known.feed == "own" else "eager" if attends else "none"
+    # In a CUDA graph, plain ops cannot be told from a fused kernel whose name we do not know.
+    is_hidden = known.feed == "own" or (attends and profile.replayed)
+    plain = None if is_hidden else "eager" if attends else "none"
     return replace(known, attention=next(fused, plain))
 
 
@@ -95,12 +105,8 @@ def _transport(profile: Profile, spec: RunSpec) -> str:
 
 
 def _compute_type(profile: Profile, spec: RunSpec) -> str | None:
-    """That of most heavy ops: a mixed-precision model may keep a layer in float32."""
-    if not profile.compute_types:
-        return None
-    common = Counter(profile.compute_types).most_common(1)[0][0]
-    if common != "float32":
-        return common
+    if profile.compute_type != "float32":
+        return profile.compute_type
     # TF32 takes float32 tensors. It shows only in kernels' names, and not in all of them.
     if any(part in event.name.lower() for event in profile.events for part in _TF32_KERNELS):
         return "tf32"

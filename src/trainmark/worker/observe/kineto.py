@@ -1,19 +1,27 @@
 """The trace that PyTorch's profiler exports."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 from trainmark.worker.observe.profile import Event, Profile, Transfer, type_name
 
-_HEAVY = ("aten::mm", "aten::addmm", "aten::bmm", "aten::convolution", "aten::_cudnn_rnn")
+# Where each has its two operands. A mixture's experts are one grouped product.
+_HEAVY = {
+    **dict.fromkeys(("aten::mm", "aten::bmm", "aten::_grouped_mm"), (0, 1)),
+    **dict.fromkeys(("aten::addmm", "aten::baddbmm"), (1, 2)),
+    "aten::convolution": (0, 1),
+    "aten::convolution_backward": (0, 2),
+    "aten::_cudnn_rnn": (0, 3),
+}
 _COLLECTIVES = ("nccl:", "gloo:")
 # For a trace without the operands' types: how cuBLAS, cuDNN and rocBLAS name their kernels.
 _KERNEL_TYPES = {
-    "bfloat16": r"bf16|Cijk_\w{9}_BB",
-    "float16": r"fp?16|_h\d*(gemm|cudnn)|Cijk_\w{9}_H",
-    "float32": r"f32|_s(gemm|cudnn)|Cijk_\w{9}_S",
+    "bfloat16": r"bf16|Cijk_\w{9}_BB|^nvjet_(sm\d+_)?t",
+    "float16": r"fp?16|_h\d*(gemm|cudnn)|Cijk_\w{9}_H|^nvjet_(sm\d+_)?h",
+    "float32": r"f32|_s(1688)?gemm|_scudnn|Cijk_\w{9}_S|^nvjet_(sm\d+_)?sss",
 }
 _PRODUCT = re.compile(r"gemm|[sh]\d*cudnn|^Cijk_|^nvjet")
 _COPIES = {"Memcpy HtoD": True, "Memcpy DtoH": False}
@@ -26,24 +34,36 @@ def read_kineto(path: Path) -> Profile:
     ops, kernels = by_kind.get("cpu_op", []), by_kind.get("kernel", [])
     ops += [e for e in by_kind.get("user_annotation", []) if e["name"].startswith(_COLLECTIVES)]
     # ROCm gives a copy's size only with the call that started it.
-    calls = {call["args"].get("correlation"): call for call in by_kind.get("cuda_runtime", [])}
+    runtime = by_kind.get("cuda_runtime", []) + by_kind.get("cuda_driver", [])
+    calls = {call["args"].get("correlation"): call for call in runtime}
+    graph_launches = {number for number, call in calls.items() if "GraphLaunch" in call["name"]}
     callers = {op["args"].get("External id"): op["name"] for op in ops}
 
+    def is_replayed(entry: dict[str, Any]) -> bool:
+        return entry["args"].get("correlation", -1) in graph_launches
+
     def caller(entry: dict[str, Any]) -> str:
-        return str(callers.get(entry["args"].get("External id", -1), entry["name"][:80]))
+        """All the kernels of a CUDA graph have one, so they go by their own names."""
+        op = None if is_replayed(entry) else callers.get(entry["args"].get("External id", -1))
+        return str(op or entry["name"][:80])
 
     def size(copy: dict[str, Any]) -> int:
         args = copy["args"]
         return int(args["bytes"] if "bytes" in args else calls[args["correlation"]]["args"]["size"])
 
-    events = [_event(op["name"], op, "host") for op in ops]
-    events += [_event(caller(k), k, f"GPU:{k['args']['device']}") for k in kernels]
-    heavy = [op["args"] for op in ops if op["name"] in _HEAVY]
-    types = [type_name(args["Input type"][0]) for args in heavy if "Input type" in args]
+    on_device = [_event(caller(k), k, f"GPU:{k['args']['device']}") for k in kernels]
+    replayed = [event for event, k in zip(on_device, kernels, strict=True) if is_replayed(k)]
+    heavy = [op for op in ops if op["name"] in _HEAVY]
+    typed = [op for op in heavy if op["args"].get("Input type")]
+    work = [(type_name(op["args"]["Input type"][0]), _multiplications(op)) for op in typed]
+    if replayed or not work:  # the few ops outside a graph do not speak for it
+        work = [(dtype, k["dur"]) for k in kernels if (dtype := _kernel_type(k["name"]))]
     return Profile(
-        events,
-        devices=[e.place for e in events if e.place != "host"] or (["CPU:0"] if heavy else []),
-        compute_types=types or [t for k in kernels if (t := _kernel_type(k["name"]))],
+        [*(_event(op["name"], op, "host") for op in ops), *on_device],
+        devices=[event.place for event in on_device] or (["CPU:0"] if heavy else []),
+        compute_types=[dtype for dtype, _ in work],
+        compute_work=[amount for _, amount in work],
+        replayed=replayed,
         compiled=any("Compiled" in op["name"] for op in ops) if ops else None,
         transfers=[
             Transfer(_COPIES[copy["name"][:11]], size(copy), caller(copy))
@@ -55,6 +75,18 @@ def read_kineto(path: Path) -> Profile:
 
 def _event(op: str, entry: dict[str, Any], place: str) -> Event:
     return Event(op[:80], entry["name"], place, str(entry["tid"]), entry["ts"], entry["dur"])
+
+
+def _multiplications(op: dict[str, Any]) -> float:
+    """Roughly: they only weigh one type against another."""
+    if not (shapes := op["args"].get("Input Dims")):
+        return 1.0
+    first, second = (shapes[position] for position in _HEAVY[op["name"]])
+    if "convolution" in op["name"]:  # each pixel meets each weight
+        return float(math.prod(first[:1] + first[2:]) * math.prod(second))
+    if "rnn" in op["name"]:
+        return float(math.prod(first[:-1]) * math.prod(second))
+    return float(math.prod(first) * math.prod(second[-1:]))
 
 
 def _kernel_type(name: str) -> str | None:

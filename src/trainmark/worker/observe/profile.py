@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 
 from trainmark.spec.files import write_atomically
@@ -58,10 +59,20 @@ class Profile:
     compiled: bool | None
     transfers: list[Transfer] = field(default_factory=list)
     library_calls: list[str] = field(default_factory=list)  # inside a compiled program
+    compute_work: list[float] = field(default_factory=list)  # of each heavy op, if they differ
+    replayed: list[Event] = field(default_factory=list)  # the kernels that CUDA graphs launched
 
     @property
     def on_accelerator(self) -> list[Event]:
         return [event for event in self.events if event.place != "host"]
+
+    @property
+    def compute_type(self) -> str | None:
+        """That of most of the work: a mixed-precision model may keep a layer in float32."""
+        work: dict[str, float] = defaultdict(float)
+        for dtype, amount in zip_longest(self.compute_types, self.compute_work, fillvalue=1.0):
+            work[str(dtype)] += float(amount)
+        return max(work, key=lambda dtype: work[dtype], default=None)
 
     def ran(self, *fragments: str) -> str | None:
         """The first op, library call or kernel whose name holds a fragment, in any case."""

@@ -11,6 +11,7 @@ from trainmark.machine.programs import ask
 from trainmark.records.record import Machine
 from trainmark.spec.run import RunSpec
 from trainmark.worker import process
+from trainmark.worker.observe import nccl
 
 _PACKAGES = ("keras", "numpy", *process.FRAMEWORKS, "jaxlib", "transformers", "timm", "torchvision")
 
@@ -18,6 +19,9 @@ _PACKAGES = ("keras", "numpy", *process.FRAMEWORKS, "jaxlib", "transformers", "t
 def describe_machine(threads: int, accelerator: str | None, spec: RunSpec | None = None) -> Machine:
     gpus = (spec.shape.replicas or 1) if spec and spec.shape.kind == "gpu" else 0
     recorded = (*process.RECORDED_SETTINGS, *(spec.cell.environment if spec else ()))
+    settings = {key: os.environ[key] for key in recorded if key in os.environ}
+    if spec and gpus and spec.shape.nodes > 1:
+        settings["infiniband"] = nccl.infiniband()
     cpu = _cpu_model()
     return Machine(
         hardware=accelerator or cpu,
@@ -25,7 +29,7 @@ def describe_machine(threads: int, accelerator: str | None, spec: RunSpec | None
         host=os.environ.get("SLURMD_NODENAME") or platform.node(),
         threads=threads,
         software=software_versions() | (driver_version() if accelerator else {}),
-        settings={key: os.environ[key] for key in recorded if key in os.environ},
+        settings=settings,
         gpu_uuid=Gpus(gpus).uuids(),
     )
 

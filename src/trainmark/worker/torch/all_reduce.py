@@ -14,8 +14,8 @@ from trainmark.worker.observe.profile import Profile
 from trainmark.worker.torch.devices import Place
 from trainmark.worker.workload import Clock, Observer, OnWindow, Stateless, Workload
 
-# Large enough that bandwidth decides, and not latency.
-MEGABYTES = {"cpu": 16, "gpu": 256}
+# Large enough that bandwidth decides, and not latency. NVLink peaks only at a gigabyte or more.
+MEGABYTES = {"cpu": 16, "gpu": 2048}
 
 
 def start(job: Job, threads: int) -> Workload:

@@ -10,7 +10,7 @@ import torch
 from trainmark.spec.run import RunSpec
 from trainmark.worker.feed import Feed
 from trainmark.worker.torch.calling import Tensor
-from trainmark.worker.torch.devices import Place
+from trainmark.worker.torch.devices import Place, copies_beside_training, queued_copy
 from trainmark.worker.torch.samples import Samples
 
 # Several small steps are gathered and converted at once, while that stays in the cache.
@@ -25,10 +25,13 @@ class Holder:
         self.device = device
 
     def put(self, *arrays: np.ndarray) -> Any:
-        x, y, *more = (torch.from_numpy(array).to(self.device) for array in arrays)
+        x, y, *more = copies_beside_training(arrays, self.device)
         return y, x, *more
 
-    adopt = put
+    def adopt(self, *arrays: np.ndarray) -> Any:
+        """Not through pinned memory, which PyTorch would keep."""
+        x, y, *more = (torch.from_numpy(array).to(self.device) for array in arrays)
+        return y, x, *more
 
 
 def as_batch(spec: RunSpec, tensors: list[Tensor]) -> list[Tensor]:
@@ -71,7 +74,11 @@ class Batches:
         step_bytes = sample_bytes * spec.cell.batch // self.place.size
         steps = min(max(_CHUNK_BYTES // step_bytes, 1), _MOST_STEPS_A_CHUNK)
         for piece in self.feed.pieces([self.own(window) for window in windows]):
-            order = torch.as_tensor(piece.indices.clip(min=0), device=self.place.device)
+            wait_for_earlier_pieces = self.place.bookmark()
+            order = queued_copy(piece.indices.clip(min=0), self.place.device)
             for rows in order.split(steps):
                 taken = [tensor.index_select(0, rows.flatten()) for tensor in piece.data]
                 yield as_batch(spec, taken), len(rows)
+            # The device has this piece to work on meanwhile. A host that ran further ahead would
+            # fill it with pieces, and seem to wait for input while the device is busy.
+            wait_for_earlier_pieces()

@@ -1,9 +1,11 @@
 """This process's device, and the other ranks of its run."""
 
+import socket
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,9 @@ from torch import distributed
 
 from trainmark.machine.memory import host_memory_bytes
 from trainmark.spec.run import RunSpec
-from trainmark.spec.world import World
+from trainmark.spec.world import LOOPBACK, World
 from trainmark.worker.memory_cap import share_of_gpu
+from trainmark.worker.observe.contradictions import GRAPHED
 from trainmark.worker.observe.kineto import read_kineto
 from trainmark.worker.observe.profile import Profile
 from trainmark.worker.outcomes import cause_in, require_capability, require_devices
@@ -36,13 +39,9 @@ class Place:
         if self.in_a_group and not distributed.is_initialized():
             # Gloo carries the loop's own few numbers, so that a waiting rank keeps no GPU busy.
             backend = "cpu:gloo,cuda:nccl" if self.accelerator else "gloo"
-            meeting = (
-                {"init_method": f"tcp://{world.peers[0]}"}
-                if world.peers
-                else {"store": distributed.HashStore()}
-            )
+            store = _store(world) if world.peers else distributed.HashStore()
             distributed.init_process_group(
-                backend, rank=world.rank, world_size=self.size, timeout=_PATIENCE, **meeting
+                backend, rank=world.rank, world_size=self.size, timeout=_PATIENCE, store=store
             )
 
     def _claim_gpu(self) -> None:
@@ -75,6 +74,12 @@ class Place:
         if self.accelerator:
             torch.cuda.synchronize()
 
+    def bookmark(self) -> Callable[[], None]:
+        """A function that waits for the work that is queued now, and for none that follows."""
+        if not self.accelerator:
+            return lambda: None
+        return torch.cuda.current_stream().record_event().synchronize  # type: ignore[no-any-return]
+
     def memory_bytes(self) -> float:
         if self.accelerator:
             return float(torch.cuda.mem_get_info()[1])
@@ -87,7 +92,13 @@ class Place:
     def peak_memory_mb(self) -> float | None:
         if not self.accelerator:
             return None
-        return self.largest_on_any_rank([torch.cuda.max_memory_allocated() / 2**20])[0]
+        peak = torch.cuda.max_memory_allocated()
+        if (
+            self.spec.cell.compile_mode in GRAPHED
+            and torch.cuda.get_allocator_backend() == "native"
+        ):
+            peak += hidden_in_graphs(torch.cuda.memory_snapshot(), self.device.index)
+        return self.largest_on_any_rank([peak / 2**20])[0]
 
     def matmul(self, size: int, dtype: str) -> Callable[[], object]:
         matrix = torch.rand(size, size, dtype=getattr(torch, dtype), device=self.device)
@@ -108,6 +119,56 @@ class Place:
         used = self.gathered([self.world.local_rank, bool(trace.devices)])
         kind = self.spec.shape.kind.upper()
         return replace(trace, devices=[f"{kind}:{index}" for index, seen in used if seen])
+
+
+def _store(world: World) -> Any:
+    """Whatever host it is given, a TCPStore listens on every interface, unless handed a socket."""
+    host, _, port = world.peers[0].rpartition(":")
+    is_server, listener = world.rank == 0, None
+    if is_server and host == LOOPBACK:
+        listener = socket.create_server((host, int(port))).detach()
+    return distributed.TCPStore(
+        host, int(port), world.size, is_server, _PATIENCE, master_listen_fd=listener
+    )
+
+
+def hidden_in_graphs(segments: list[dict[str, Any]], device: int) -> int:
+    """The bytes that CUDA graphs work in. A replay passes the allocator by, which calls them free.
+
+    Only graphs have pools of their own, and nothing else may use what is free in them.
+    """
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in segments
+        if segment["device"] == device and any(segment["segment_pool_id"])
+    )
+
+
+def queued_copy(array: np.ndarray, device: Any) -> Any:
+    """A copy that waits its turn on the device. From pageable memory, the host would wait too."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if _is_gpu(device) else tensor
+
+
+def copies_beside_training(arrays: Iterable[np.ndarray], device: Any) -> list[Any]:
+    """For a reader's thread, which alone waits for them. Training goes on in its own stream."""
+    if not _is_gpu(device):
+        return list(map(torch.from_numpy, arrays))
+    with torch.cuda.stream(stream := _copying_stream(device)):
+        copies = [queued_copy(array, device) for array in arrays]
+    stream.synchronize()
+    for copy in copies:  # or its memory would go to the next copy while steps still read it
+        copy.record_stream(torch.cuda.default_stream(device))
+    return copies
+
+
+def _is_gpu(device: Any) -> bool:
+    return bool(torch.device(device).type == "cuda")
+
+
+@cache
+def _copying_stream(device: Any) -> Any:
+    return torch.cuda.Stream(device)
 
 
 def _why_no_gpu() -> str:

@@ -1,5 +1,6 @@
 """What PyTorch itself can tell of how a module was trained."""
 
+import importlib
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -9,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from trainmark.records.record import Evidence
+from trainmark.worker.observe.contradictions import GRAPHED
 from trainmark.worker.torch import state
 from trainmark.worker.torch.audit import dropout_rates
+from trainmark.worker.torch.devices import Place
 from trainmark.worker.torch.techniques import blocks_of
 from trainmark.worker.torch.trainer import Trainer
 
@@ -20,6 +23,15 @@ def compiler_counts() -> tuple[int, int]:
     if not (utils := sys.modules.get("torch._dynamo.utils")):
         return 0, 0
     return utils.counters["stats"]["unique_graphs"], sum(utils.counters["graph_break"].values())
+
+
+def cuda_graphs(place: Place) -> bool | None:
+    """By the compiler's own count of the graphs that it gave up. The profile has the last word."""
+    if not place.spec.cell.jit:
+        return None
+    is_asked = place.accelerator and place.spec.cell.compile_mode in GRAPHED
+    counters = importlib.import_module("torch._dynamo.utils").counters
+    return bool(is_asked) and not counters["inductor"]["cudagraph_skips"]
 
 
 def of_the_ranks(trainer: Trainer, known: Evidence) -> Evidence:
@@ -71,6 +83,7 @@ def of_a_step(trainer: Trainer, known: Evidence, take_a_step: Callable[[], objec
             hook.remove()
     return replace(
         known,
+        cuda_graphs=cuda_graphs(place),
         micro_batches=len(rows),
         replica_batches=place.gathered([sum(rows)])[:, 0].tolist(),
         recomputed_blocks=None if place.spec.cell.jit else len(calls),
