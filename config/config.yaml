@@ -38,6 +38,8 @@ datasets:
     synthetic: {shape: [128], dtype: int32, vocabulary: 4096, train_samples: 4096}
   fleet-vectors:
     synthetic: {shape: [1024], train_samples: 16384}
+  fleet-points:
+    synthetic: {shape: [4], classes: 2, train_samples: 262144}
 
 # Built in: mlp, mnist-cnn, cnn10, wrn-28-10, gru, lstm-small, lstm-medium, lstm-large, transformer.
 networks:
@@ -50,7 +52,7 @@ networks:
   timm-resnet18: {timm: resnet18}
   timm-vit-tiny: {timm: vit_tiny_patch16_224, args: {patch_size: 4}}
   compute-bound: {source: mlp, args: {units: 4096}} # at a large batch, its products take the time
-  memory-bound: {source: mlp, args: {units: 32768}} # at a small one, reading its weights does
+  memory-bound: {source: mlp, args: {units: 32768}} # with few inputs, moving its activations does
 
 studies:
   quick:
@@ -174,18 +176,19 @@ studies:
 
   fleet:
     description: Every GPU, node and link. Afterwards, `trainmark fleet results/fleet` names the slow.
-    dataset: fleet-vectors
+    dataset: {compute-bound: fleet-vectors, memory-bound: fleet-points}
     grid:
       network: [compute-bound, memory-bound, all-reduce]
       device: [each-gpu, gpu-nodes, gpu-pairs, cpu-nodes, cpu-pairs]
-      batch: [8, 512, 16384]
+      batch: [8, 512, 2048, 16384]
       framework: torch
     exclude:
       - {network: [compute-bound, memory-bound], device: [gpu-nodes, gpu-pairs, cpu-pairs]}
       - {network: all-reduce, device: [each-gpu, cpu-nodes]}
-      - {network: [memory-bound, all-reduce], batch: [512, 16384]}
-      - {network: compute-bound, batch: 8}
-      - {device: each-gpu, batch: 512}
+      - {network: all-reduce, batch: [512, 2048, 16384]}
+      - {network: compute-bound, batch: [8, 2048]}
+      - {network: memory-bound, batch: [8, 512]}
+      - {device: each-gpu, batch: [512, 2048]}
       - {device: cpu-nodes, batch: 16384}
     optimizer: {name: adam, learning_rate: 0.0001}
     seconds: 2
