@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, Literal, get_args
 
 from trainmark.spec.cell import Cell, Kind
+from trainmark.spec.home import each_text, with_home
 
 Task = Literal["classification", "causal-lm", "masked-lm"]
 Library = Literal["transformers", "timm", "torchvision"]
@@ -106,6 +107,11 @@ class DataSpec:
     left_out: tuple[str, ...] = field(default=(), compare=False)  # what its files hold besides
     inputs: tuple[str, ...] = ()  # the names of its input arrays, if it has several or is text
     tokens: Tokens | None = None
+
+    @property
+    def has_one_input(self) -> bool:
+        """Apart from the mask that comes with a text, or that was found beside `x`."""
+        return len(self.inputs) <= 1 or bool(self.tokens) or self.inputs == ("x", "attention_mask")
 
 
 NO_DATA = DataSpec("", "", (), 0, 0, 0)  # of a workload that brings its own, or needs none
@@ -223,8 +229,9 @@ class RunSpec:
         """`<cell>-<hash>`: the folder under runs/ that all repeats of this spec share."""
         # Data is what its digest says, whatever the config calls it.
         data = replace(self.data, name="", left_out=())
-        network = replace(self.network, native=False)
-        defining = _without_defaults(replace(self, repeat=0, data=data, network=network))
+        # What is stored has a mark for the home folder, and what counts is the path itself.
+        cell, network = each_text((self.cell, replace(self.network, native=False)), with_home)
+        defining = _without_defaults(replace(self, repeat=0, data=data, cell=cell, network=network))
         text = json.dumps(defining, sort_keys=True, separators=(",", ":"))
         return f"{self.cell.name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
