@@ -12,7 +12,7 @@ from trainmark.worker.keras.engines.base import Engine, Steps
 from trainmark.worker.keras.engines.batch_norm import use_kernel
 from trainmark.worker.keras.task import Task
 from trainmark.worker.observe.profile import Profile
-from trainmark.worker.torch.devices import Place
+from trainmark.worker.torch.devices import Place, copies_beside_training, queued_copy
 
 
 class TorchEngine(Engine):
@@ -22,7 +22,7 @@ class TorchEngine(Engine):
         self._device, self.accelerator = self._place.device, self._place.accelerator
 
     def put(self, x: np.ndarray, y: np.ndarray) -> Any:
-        return tuple(torch.tensor(array, device=self._device) for array in (x, y))
+        return tuple(copies_beside_training(map(np.array, (x, y)), self._device))
 
     def adopt(self, x: np.ndarray, y: np.ndarray) -> Any:
         return tuple(torch.from_numpy(array).to(self._device) for array in (x, y))
@@ -36,12 +36,14 @@ class TorchEngine(Engine):
 
         def steps(data: Any, order: np.ndarray) -> Any:
             scores, self.replica_batches = [], [order.shape[1]]
-            for indices in torch.as_tensor(order, device=self._device):
+            wait_for_earlier_steps = self._place.bookmark()
+            for indices in queued_copy(order, self._device):
                 loss, step_scores = objective(*(array.index_select(0, indices) for array in data))
                 gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
                 with torch.no_grad():
                     task.optimizer.apply(list(gradients), variables)
                 scores.append(step_scores.detach())
+            wait_for_earlier_steps()  # or streamed pieces would pile up on the device
             return torch.stack(scores)
 
         return steps
