@@ -65,7 +65,7 @@ def test_older_runs_with_further_steps_are_alike_wherever_their_last_window_ende
 
 PLAIN = "import keras\n\ndef build(input_shape, classes):\n    return keras.Sequential()\n"
 MODULE = "import torch\n\ndef build(input_shape, classes):\n    return torch.nn.Linear(1, 1)\n"
-SECOND = {"evidence": Evidence(transport="none", replica_batches=[100])}
+SECOND = {"evidence": Evidence(transport="none"), "launch": Launch(runtime="host")}
 FIRST = {"evidence": Evidence()}
 TURNS = SECOND | {"launch": Launch(turns="round"), "timing": Timing(window_steps=[1], window_s=[1])}
 
@@ -79,7 +79,7 @@ TURNS = SECOND | {"launch": Launch(turns="round"), "timing": Timing(window_steps
         ({"framework": "torch"}, None, TURNS, None),
         ({"framework": "torch"}, None, SECOND, None),
         ({"framework": "torch"}, None, FIRST, "through Keras"),
-        ({"framework": "torch", "jit": True}, None, SECOND, "cache"),
+        ({"framework": "torch", "jit": True}, None, SECOND, "compiled step"),
         ({}, PLAIN, FIRST, None),
         ({}, PLAIN + "# Embedding", SECOND, None),
         ({}, PLAIN + "# Embedding", FIRST, "than Keras would"),

@@ -76,14 +76,16 @@ def _is_an_unusual_keras_model(record: Record, code: Code) -> bool:
     return is_unseen or was_misread or code.may_have(_TRAINS_ITS_OWN_WAY)
 
 
-def _compiled_with_a_shared_cache(record: Record, _: Code) -> bool:
+def _compiled_by_pytorch(record: Record, _: Code) -> bool:
+    """On the host its caches were shared, and a CUDA graph hid its memory and kernels."""
     cell = record.spec.cell
-    return cell.framework == "torch" and cell.jit and not record.spec.network.command
+    is_ours = cell.framework == "torch" and cell.jit and not record.spec.network.command
+    return is_ours and (record.launch.runtime == "host" or cell.compile_mode != "default")
 
 
 def _streamed_to_a_gpu(record: Record, _: Code) -> bool:
     is_streamed = record.evidence is not None and record.evidence.feed == "streamed"
-    return is_streamed and (record.spec.workload, record.spec.shape.kind) == ("torch", "gpu")
+    return is_streamed and (record.spec.cell.framework, record.spec.shape.kind) == ("torch", "gpu")
 
 
 def _copied_the_dataset(record: Record, _: Code) -> bool:
@@ -103,14 +105,23 @@ def _ran_pytorch_through_keras(record: Record, _: Code) -> bool:
     return used_every_core or (spec.cell.loop == "tuned" and spec.workload == "torch")
 
 
+def _missed_the_gpus_links(record: Record, _: Code) -> bool:
+    """The all-reduce was too small to fill NVLink, and the images had no InfiniBand."""
+    spec, transport = record.spec, record.evidence and record.evidence.transport
+    was_small = spec.workload == "all-reduce" and "megabytes" not in spec.network.args
+    in_an_image = record.launch.runtime != "host"
+    return spec.shape.kind == "gpu" and (was_small or (transport == "nccl Socket" and in_an_image))
+
+
 FAULTS = (
+    Fault(1, "could not use all of the links between these GPUs", _missed_the_gpus_links),
     Fault(1, "counted the cost of taking turns as this run's", _took_costly_turns),
     Fault(1, "may have trained this module otherwise than its author would", _is_a_users_module),
     Fault(1, "may have trained this model otherwise than Keras would", _is_an_unusual_keras_model),
     Fault(
         1,
-        "timed its compilation with a cache that other runs had filled",
-        _compiled_with_a_shared_cache,
+        "misread the time or the memory of its compiled step",
+        _compiled_by_pytorch,
     ),
     Fault(1, "stalled the GPU with each copy of its streamed data", _streamed_to_a_gpu),
     Fault(1, "copied the dataset to the GPU at each step", _copied_the_dataset),
