@@ -68,7 +68,7 @@ def _of_keras(spec: RunSpec) -> Rules:
         (cell.strategy == "fsdp", f"Keras has no FSDP. {native}"),
         (cell.compile_mode != "default", f"Keras has no modes of compiling. {native}"),
         (
-            len(spec.data.inputs) > 1 and not spec.data.tokens,
+            not spec.data.has_one_input,
             f"A Keras model is given one array of inputs. {native}",
         ),
         (

@@ -11,12 +11,14 @@ from trainmark.spec.files import file_digest
 from trainmark.spec.run import Library
 
 WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _DIGESTS = ".digests"
 
 
 def fetched(library: Library, name: str, pretrained: bool, cache: Path) -> tuple[Path, list[str]]:
     """The model's folder in the cache, and the digests of its files."""
     kind = "weights" if pretrained else "config"
+    kind += "-and-processor" * (pretrained and library == "transformers")
     folder = cache.absolute() / "models" / re.sub(r"[^\w.-]", "--", f"{library}-{kind}-{name}")
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +46,7 @@ def _from_transformers(name: str, pretrained: bool, folder: Path) -> None:
         if name in CONFIG_MAPPING_NAMES:  # an architecture, which needs no download
             (folder / "config.json").write_text(json.dumps({"model_type": name}))
             return
-    _from_the_hub(name, ["config.json", *(WEIGHTS if pretrained else ())], folder)
+    _from_the_hub(name, ["config.json", *(WEIGHTS + PROCESSORS if pretrained else ())], folder)
 
 
 def _from_timm(name: str, pretrained: bool, folder: Path) -> None:

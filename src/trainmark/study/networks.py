@@ -76,6 +76,7 @@ def _of_a_library(network: Network, cache: Path) -> Identified:
         wanted = ["config.json", *(["*.safetensors"] if network.pretrained else [])]
         if missing := [pattern for pattern in wanted if not any(folder.glob(pattern))]:
             raise UserError(f"transformers: {folder} has no {missing[0]}. Use save_pretrained.")
+        wanted += hub.PROCESSORS if network.pretrained else ()
         files += sorted(file for pattern in wanted for file in folder.glob(pattern))
     elif library == "transformers" or network.pretrained:
         folder, digests = hub.fetched(library, name, network.pretrained, cache)

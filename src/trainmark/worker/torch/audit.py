@@ -1,8 +1,6 @@
 """The fingerprint of a PyTorch module, taken through the very passes that were timed."""
 
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,10 +10,9 @@ from trainmark.networks.native.parts import in_keras_layout
 from trainmark.records.record import Fingerprint, Nudged
 from trainmark.worker.observe import fingerprint
 from trainmark.worker.torch import state
+from trainmark.worker.torch.modes import dropout_rates, without_dropout  # noqa: F401
 from trainmark.worker.torch.trainer import Trainer
 from trainmark.worker.workload import State
-
-_RATE = re.compile(r"p|.*(dropout|drop_prob|drop_rate|pdrop|layerdrop).*|(attn|proj)_drop")
 
 
 def take_fingerprint(trainer: Trainer, initial: State) -> Fingerprint | None:
@@ -38,7 +35,7 @@ def take_fingerprint(trainer: Trainer, initial: State) -> Fingerprint | None:
         loss, gradients = _loss_and_gradients(trainer, indices[None])
         return fingerprint.step_of(loss, laid_out(gradients))
 
-    with _without_dropout(model):
+    with without_dropout(model):
         steps = [passes(seed) for seed in fingerprint.nudge_seeds(spec.cell.precision)]
         if _has_drawn(trainer) and not np.isclose(passes(None, 1).loss, steps[0].loss, 1e-6):
             return None
@@ -71,24 +68,3 @@ def _has_drawn(trainer: Trainer) -> bool:
     before = [each.get_rng_state() for each in state.generators(trainer.place)]
     drew = not all(map(torch.equal, before, after))
     return bool(trainer.place.largest_on_any_rank([drew])[0])
-
-
-def dropout_rates(model: Any) -> dict[tuple[Any, str], float]:
-    return {
-        (part, name): rate
-        for part in model.modules()
-        for name, rate in vars(part).items()
-        if isinstance(rate, float) and 0 < rate < 1 and _RATE.fullmatch(name)
-    }
-
-
-@contextmanager
-def _without_dropout(model: Any) -> Iterator[None]:
-    rates = dropout_rates(model)
-    for part, name in rates:
-        setattr(part, name, 0.0)
-    try:
-        yield
-    finally:
-        for (part, name), rate in rates.items():
-            setattr(part, name, rate)

@@ -1,6 +1,11 @@
 """The models that transformers, timm and torchvision know by name, fitted to the dataset."""
 
-from collections.abc import Callable
+import fnmatch
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,36 +13,138 @@ import torch
 
 from trainmark.spec.errors import UserError, suggestion
 from trainmark.spec.run import Library, RunSpec
+from trainmark.worker.outcomes import Unsupported, cause_in
+from trainmark.worker.torch.preprocessing import Preprocessing, Transform
+from trainmark.worker.torch.samples import Samples
 
 _AUTO_CLASSES = {"causal-lm": "AutoModelForCausalLM", "masked-lm": "AutoModelForMaskedLM"}
+_KERNELS = ("attn_implementation", "experts_implementation")
+_NO_HUB_CODE = {"trust_remote_code": False}
+# Those of transformers' Trainer, which takes seconds to import.
+_UNDECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
+_IMAGES_LOOKED_AT = 64
 
 
-def _transformers(spec: RunSpec, folder: str, outputs: int, vocabulary: int | None) -> Any:
+@dataclass(frozen=True)
+class _Wanted:
+    spec: RunSpec
+    folder: str
+    outputs: int
+    vocabulary: int | None  # the data's kinds of token
+    pad: int | None  # the token that it pads with
+
+    @property
+    def preprocesses(self) -> bool:
+        network = self.spec.network
+        return network.pretrained and not network.pixels and len(self.spec.data.input_shape) == 3
+
+
+def library_model(
+    spec: RunSpec, folder: str, samples: Samples, outputs: int, vocabulary: int | None
+) -> tuple[Any, Preprocessing | None, dict[str, Any]]:
+    """The model, its own preprocessing, and what each call of it needs besides a batch."""
+    network, pad = spec.network, samples.padding.token if samples.padding else None
+    wanted = _Wanted(spec, folder, outputs, vocabulary, pad)
+    model, transform = _BUILDERS[network.library](wanted)  # type: ignore[index]
+    preprocessing, size = None, spec.data.input_shape[:2]
+    if transform:
+        some: Any = samples.split.x[:_IMAGES_LOOKED_AT]
+        preprocessing = Preprocessing(transform, some, network.args.get("image_size"))
+        size = preprocessing.size
+    can_stretch = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+    stretches = can_stretch and size != (getattr(model.config, "image_size", None),) * 2
+    return model, preprocessing, {"interpolate_pos_encoding": True} if stretches else {}
+
+
+def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
+    network, data, args = wanted.spec.network, wanted.spec.data, dict(wanted.spec.network.args)
+    kernels = {name: args.pop(name) for name in _KERNELS if name in args}
+    # With `kernels`, transformers downloads and runs code in place of a package that is missing.
+    if not any("/" in str(kernel) for kernel in kernels.values()):
+        sys.modules["kernels"] = None  # type: ignore[assignment]
     import transformers
 
-    network, data = spec.network, spec.data
-    config, args = transformers.AutoConfig.from_pretrained(folder), dict(network.args)
-    options = {"dtype": torch.float32, "attn_implementation": args.pop("attn_implementation", None)}
+    if wanted.preprocesses:
+        args.pop("image_size", None)
+    config = _config(wanted, args)
+    if wanted.vocabulary:
+        _check_fits(config.get_text_config(), wanted.vocabulary, data.input_shape[0])
+    kind = "Image" if len(data.input_shape) == 3 else "Sequence"
+    name = _AUTO_CLASSES.get(network.task, f"AutoModelFor{kind}Classification")
+    auto, options = getattr(transformers, name), {"dtype": torch.float32} | kernels | _NO_HUB_CODE
+    try:
+        if network.pretrained:
+            model = _with_weights(auto, wanted.folder, options | {"config": config})
+        else:
+            model = auto.from_config(config, **options)
+    except ImportError as error:
+        if not kernels:
+            raise
+        raise Unsupported(
+            f"{cause_in(str(error))} Install the package, or name a kernel of the hub in its "
+            "place, such as kernels-community/flash-attn2, whose code is then downloaded and run."
+        ) from error
+    text = model.config.get_text_config()
+    if network.task == "classification" and getattr(text, "pad_token_id", -1) is None:
+        # A decoder classifies by the last token that is not this one.
+        text.pad_token_id = -1 if wanted.pad is None else wanted.pad
+    return model, _image_processor(wanted.folder) if wanted.preprocesses else None
+
+
+def _config(wanted: _Wanted, args: dict[str, Any]) -> Any:
+    from transformers import AutoConfig
+
+    network, shape = wanted.spec.network, wanted.spec.data.input_shape
+    try:
+        config = AutoConfig.from_pretrained(wanted.folder, **_NO_HUB_CODE)
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise UserError(
+            "This model needs code from the hub, which is not run unasked. Load it in a `source` "
+            "of your own, with trust_remote_code=True."
+        ) from error
     for name in args:
         if not hasattr(config, name):  # which transformers would ignore
             known = [key for key in config.to_dict() if not key.startswith("_")]
             raise UserError(f"args: {config.model_type} has no '{name}'. {suggestion(name, known)}")
-    fitted: dict[str, Any] = {"use_cache": False}
-    if is_image := len(data.input_shape) == 3:
-        fitted |= {"num_channels": data.input_shape[2], "image_size": data.input_shape[0]}
+    fitted: dict[str, Any] = {"use_cache": False, "return_dict": True}
+    if len(shape) == 3 and not network.pretrained:
+        side = shape[0] if shape[0] == shape[1] else shape[:2]
+        fitted |= {"num_channels": shape[2], "image_size": side}
     if network.task == "classification":
-        fitted["num_labels"] = outputs
-        if data.tokens and getattr(config, "pad_token_id", None) is None:
-            fitted["pad_token_id"] = data.tokens.pad  # a decoder classifies by its last real token
+        fitted["num_labels"] = wanted.outputs
+    if network.task == "causal-lm":  # the two switches by which an encoder becomes a decoder
+        fitted |= {"is_decoder": True, "causal": True}
     settings = {name: value for name, value in fitted.items() if hasattr(config, name)} | args
-    config = transformers.AutoConfig.from_pretrained(folder, **settings)
-    if vocabulary:
-        _check_fits(config.get_text_config(), vocabulary, data.input_shape[0])
-    classifier = f"AutoModelFor{'Image' if is_image else 'Sequence'}Classification"
-    auto = getattr(transformers, _AUTO_CLASSES.get(network.task, classifier))
-    if not network.pretrained:
-        return auto.from_config(config, **options)
-    return auto.from_pretrained(folder, config=config, ignore_mismatched_sizes=True, **options)
+    return AutoConfig.from_pretrained(wanted.folder, **settings | _NO_HUB_CODE)
+
+
+def _with_weights(auto: Any, folder: str, options: dict[str, Any]) -> Any:
+    """Only the head may differ from the saved one, as the classes are the dataset's."""
+    model, told = auto.from_pretrained(
+        folder, ignore_mismatched_sizes=True, output_loading_info=True, **options
+    )
+    for name, *_ in sorted(told["mismatched_keys"]):
+        if name.startswith(f"{model.base_model_prefix}.") and "timm" not in name:
+            raise UserError(
+                f"The pretrained {name} does not have the shape that `args` give it, so it would "
+                "start at random. Remove that argument, or `pretrained`."
+            )
+    return model
+
+
+def _image_processor(folder: str) -> Transform:
+    from transformers import AutoImageProcessor
+
+    try:
+        processor = AutoImageProcessor.from_pretrained(folder, **_NO_HUB_CODE)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            "The pretrained model comes with no image processor. Save one beside it, or set "
+            "`pixels: scaled` on the network if it takes pixels from 0 to 1."
+        ) from error
+    return lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
 
 
 def _check_fits(config: Any, vocabulary: int, length: int) -> None:
@@ -51,37 +158,49 @@ def _check_fits(config: Any, vocabulary: int, length: int) -> None:
         raise UserError(f"The model has {positions} positions. Lower sequence_length to that.")
 
 
-def _timm(spec: RunSpec, folder: str, outputs: int, vocabulary: int | None) -> Any:
+def _timm(wanted: _Wanted) -> tuple[Any, Transform | None]:
     import timm
 
-    network, (*size, colours) = spec.network, _image_shape(spec)
-    name = str(network.model)
+    network, (*size, colours) = wanted.spec.network, _image_shape(wanted.spec)
+    name, args = str(network.model), dict(network.args)
     if not timm.is_model(name):
         raise UserError(f"timm has no model '{name}'. {_nearest(name, timm.list_models())}")
-    fitted: dict[str, Any] = {"num_classes": outputs, "in_chans": colours}
-    if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+    fitted: dict[str, Any] = {"num_classes": wanted.outputs, "in_chans": colours}
+    if wanted.preprocesses:
+        side = args.pop("image_size", None) or args.get("img_size")
+        fitted["in_chans"], size = 3, [side] * 2 if side else []
+    if size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         fitted["img_size"] = tuple(size)
     if network.pretrained:
-        fitted["pretrained_cfg_overlay"] = {"file": str(Path(folder, "model.safetensors"))}
-    return timm.create_model(name, network.pretrained, **fitted | network.args)
+        fitted["pretrained_cfg_overlay"] = {"file": str(Path(wanted.folder, "model.safetensors"))}
+    model = timm.create_model(name, network.pretrained, **fitted | args)
+    if not wanted.preprocesses:
+        return model, None
+    settings = timm.data.resolve_data_config({"img_size": args.get("img_size")}, model=model)
+    return model, timm.data.create_transform(**settings)
 
 
-def _torchvision(spec: RunSpec, folder: str, outputs: int, vocabulary: int | None) -> Any:
+def _torchvision(wanted: _Wanted) -> tuple[Any, Transform | None]:
     from torchvision import models
 
-    network, name = spec.network, str(spec.network.model).lower()
+    network, name = wanted.spec.network, str(wanted.spec.network.model).lower()
     if name not in (known := models.list_models(models)):
         raise UserError(f"torchvision has no classifier '{name}'. {_nearest(name, known)}")
-    if _image_shape(spec)[2] not in (1, 3):
+    if _image_shape(wanted.spec)[2] not in (1, 3):
         raise UserError("torchvision's networks take images with one colour or three.")
-    model = models.get_model(name, **{"num_classes": outputs} | network.args)
-    if network.pretrained:
-        own, saved = model.state_dict(), torch.load(Path(folder, "weights.pth"), weights_only=True)
-        # Only the head may differ, as the classes are the dataset's.
-        fitting = {k: v for k, v in saved.items() if k not in own or own[k].shape == v.shape}
-        if unused := model.load_state_dict(fitting, strict=False).unexpected_keys:
-            raise UserError(f"The pretrained weights of {name} do not fit it, such as {unused[0]}.")
-    return model
+    args = {k: v for k, v in network.args.items() if k != "image_size" or not wanted.preprocesses}
+    fresh = models.get_model(name, **{"num_classes": wanted.outputs} | args)
+    if not network.pretrained:
+        return fresh, None
+    # Its builders set more than the weights, such as GoogLeNet's own scaling of the input.
+    weights, file = models.get_model_weights(name).DEFAULT, Path(wanted.folder, "weights.pth")
+    weights.get_state_dict = lambda *_, **__: torch.load(file, weights_only=True)
+    model = models.get_model(name, weights=weights, **args)
+    for place, layer in list(model.named_modules()):
+        has_weights = isinstance(layer, torch.nn.Linear | torch.nn.Conv2d)
+        if has_weights and (head := fresh.get_submodule(place)).weight.shape != layer.weight.shape:
+            model.set_submodule(place, head)
+    return model, weights.transforms() if wanted.preprocesses else None
 
 
 def _image_shape(spec: RunSpec) -> tuple[int, ...]:
@@ -95,9 +214,40 @@ def _nearest(name: str, known: list[str]) -> str:
     return hint if hint.startswith("Did") else "Its list_models() gives the names."
 
 
-# Each takes the spec, the model's folder, its number of outputs, and the data's kinds of token.
-LIBRARIES: dict[Library, Callable[[RunSpec, str, int, int | None], Any]] = {
+_BUILDERS: dict[Library, Callable[[_Wanted], tuple[Any, Transform | None]]] = {
     "transformers": _transformers,
     "timm": _timm,
     "torchvision": _torchvision,
 }
+
+
+def _is_of(library: Library, model: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == library for kind in type(model).__mro__)
+
+
+def without_decay(model: Any) -> set[str]:
+    """The parameters that its library's own training leaves out of weight decay."""
+    parameters = dict(model.named_parameters())
+    if _is_of("transformers", model) or type(model).__module__.startswith("peft."):
+        from transformers.trainer_pt_utils import get_parameter_names
+
+        return parameters.keys() - get_parameter_names(model, [torch.nn.LayerNorm], _UNDECAYED)
+    if not _is_of("timm", model):
+        return set()
+    patterns = ["*.bias", *getattr(model, "no_weight_decay", set)()]
+    named = {name for pattern in patterns for name in fnmatch.filter(parameters, pattern)}
+    return named | {name for name, each in parameters.items() if each.ndim <= 1}
+
+
+@contextmanager
+def countable_attention(model: Any) -> Iterator[None]:
+    """Kernels from outside PyTorch hide their FLOPs, and run only in half types on a GPU."""
+    own = model.config._attn_implementation if _is_of("transformers", model) else None
+    is_foreign = own not in (None, "eager", "sdpa")
+    if is_foreign:
+        model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
+    try:
+        yield
+    finally:
+        if is_foreign:
+            model.set_attn_implementation(own)

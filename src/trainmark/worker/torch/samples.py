@@ -1,6 +1,7 @@
 """A split's arrays as the task needs them. A language model's labels come from its tokens."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,17 @@ from trainmark.worker.feed import Split
 
 IGNORED = -100  # the label that PyTorch's and transformers' losses skip
 MASKED_SHARE = 0.15
+MASK = "attention_mask"
+_A_MASK = re.compile(r"(\w+_)?(attention|attn|input|pad|padding)_masks?|masks?")
 _ROWS_AT_ONCE = 4096
+_NEARLY_NONE = 1e-9  # the labels of a sample that has none, so that no share of them is 0 / 0
+
+
+@dataclass(frozen=True)
+class Padding:
+    array: int  # which of the inputs is the mask
+    marked_by: int = 0  # the mask's value for padding
+    token: int | None = None  # that the padded places hold
 
 
 @dataclass(frozen=True)
@@ -19,6 +30,12 @@ class Samples:
     split: Split
     labels: np.ndarray | None = None  # how many each sample has, where that differs among them
     tokens: np.ndarray | None = None  # of each sample, without padding
+    padding: Padding | None = None
+
+    @property
+    def lacks_labels(self) -> bool:
+        """In some sample, as a text of one token does."""
+        return self.labels is not None and bool(self.labels.min() < 1)
 
 
 def tokens_of(spec: RunSpec, folder: Path) -> Tokens | None:
@@ -39,25 +56,58 @@ def open_samples(spec: RunSpec, folder: Path, name: str, tokens: Tokens | None) 
     data, task = spec.data, spec.network.task
     count = data.train_samples if name == "train" else data.test_samples
     split = Split.open(folder, name, count, len(data.inputs))
-    if tokens is None:
+    padding = _padding(Split.open(folder, "train", _ROWS_AT_ONCE, len(data.inputs)), data.inputs)
+    if not (tokens or padding):
         return Samples(split)
-    inputs = dict(zip(data.inputs, (split.x, *split.more), strict=False))
-    mask = inputs.get("attention_mask")
-    lengths = np.full(count, split.x.shape[1]) if mask is None else np.count_nonzero(mask, axis=1)
-    if task == "classification":
-        return Samples(split, tokens=lengths)
-    if task == "causal-lm" and mask is None:
-        return Samples(Split(split.x, split.x, split.more), tokens=lengths)
-    real = np.ones(split.x.shape, bool) if mask is None else mask != 0
-    if task == "causal-lm":
-        ids, labelled = split.x, real
-        labelled[:, 1] = True  # or a text of one token would have no loss
-        counts = labelled[:, 1:].sum(axis=1)
+    if tokens and split.x.dtype == np.uint8:  # which would be taken for pixels
+        split = replace(split, x=split.x.astype(np.int32))
+    real = np.broadcast_to(True, split.x.shape[:2])
+    if padding:
+        real = split.more[padding.array - 1] != padding.marked_by
+    lengths = real.sum(axis=1)
+    if task == "classification" or not tokens:
+        return Samples(split, tokens=lengths, padding=padding)
+    ids, has_targets = split.x, split.y.shape == split.x.shape
+    if task == "causal-lm" and not (padding or has_targets):
+        return Samples(Split(ids, ids, split.more), tokens=lengths)
+    if has_targets:
+        labels = _unshifted(split, real, data.name) if task == "causal-lm" else split.y
+    elif task == "causal-lm":
+        labels = ids
     else:
-        ids, labelled = _masked(split.x, real, tokens, [spec.run_seed, name == "train"])
-        counts = labelled.sum(axis=1)
-    labels = np.where(labelled, split.x, np.int32(IGNORED))
-    return Samples(Split(ids, labels, split.more), counts, lengths)
+        ids, real = _masked(ids, real, tokens, [spec.run_seed, name == "train"])
+        labels = split.x
+    labels = np.where(real & (labels >= 0), labels, IGNORED).astype(np.int32)
+    counts = (labels[:, int(task == "causal-lm") :] != IGNORED).sum(axis=1)
+    return Samples(Split(ids, labels, split.more), counts.clip(_NEARLY_NONE), lengths, padding)
+
+
+def _padding(split: Split, names: tuple[str, ...]) -> Padding | None:
+    """Under another name than MASK, the padding is the side on which all values are the same."""
+    for array, (name, mask) in enumerate(zip(names[1:], split.more, strict=True), start=1):
+        if not (_A_MASK.fullmatch(name) and mask.shape == split.x.shape[:2]):
+            continue
+        if not np.isin(mask, (0, 1)).all():
+            continue
+        values = {mark: np.unique(split.x[mask == mark]) for mark in (0, 1)}
+        marks = [0] if name == MASK else [mark for mark in (0, 1) if len(values[mark]) <= 1]
+        if marks:
+            are_ids = split.x.ndim == 2 and split.x.dtype.kind != "f"
+            filling = values[marks[0]] if are_ids else []
+            return Padding(array, marks[0], int(filling[0]) if len(filling) else None)
+    return None
+
+
+def _unshifted(split: Split, real: np.ndarray, name: str) -> np.ndarray:
+    """The dataset's own labels, each at the place of its token. Some are stored one ahead."""
+    behind = np.pad(split.y[:, :-1], ((0, 0), (1, 0)), constant_values=IGNORED)
+    for labels in (split.y, behind):
+        if ((labels == split.x) | (labels < 0) | ~real).all():
+            return labels
+    raise UserError(
+        f"The targets of '{name}' are neither its tokens nor the next ones, as causal-lm needs. "
+        "Remove the dataset's `target`."
+    )
 
 
 def _masked(

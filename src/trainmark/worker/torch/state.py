@@ -15,6 +15,7 @@ from trainmark.worker.workload import State
 def whole(tensor: Tensor) -> np.ndarray:
     """Every rank must ask, if the tensor is sharded."""
     tensor = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor
     dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype  # NumPy has none
     return np.asarray(tensor.to("cpu", dtype, copy=True).numpy())
 
@@ -25,9 +26,18 @@ def held_here(tensor: Tensor) -> int:
 
 def _tensors(model: Any, step: Step) -> list[Tensor]:
     """The trainable parameters come first."""
-    states = step.optimizer.state if step.optimizer else {}
-    of_optimizer = (each for p in step.parameters for each in states.get(p, {}).values())
-    return [*step.parameters, *model.buffers(), *of_optimizer]
+    of_optimizer = (each for state in _states(step) for each in state.values())
+    return [*step.parameters, *model.buffers(), *filter(torch.is_tensor, of_optimizer)]
+
+
+def _states(step: Step) -> list[dict[str, Any]]:
+    states = {p: state for each in step.optimizers for p, state in each.state.items()}
+    return [states.get(parameter, {}) for parameter in step.parameters]
+
+
+def _counting(step: Step) -> list[dict[str, Any]]:
+    """SparseAdam counts its steps in Python."""
+    return [state for state in _states(step) if isinstance(state.get("step"), int)]
 
 
 def generators(place: Place) -> list[Any]:
@@ -36,7 +46,8 @@ def generators(place: Place) -> list[Any]:
 
 def snapshot(model: Any, step: Step, place: Place) -> State:
     scaler = step.scaler.state_dict() if step.scaler else {}
-    counters = np.array([step.number, scaler.get("scale", 0), scaler.get("_growth_tracker", 0)])
+    counts = [step.number, scaler.get("scale", 0), scaler.get("_growth_tracker", 0)]
+    counters = np.array([*counts, *(state["step"] for state in _counting(step))])
     randomness = [place.gathered(each.get_rng_state().numpy()) for each in generators(place)]
     return [*map(whole, _tensors(model, step)), counters, *randomness]
 
@@ -50,8 +61,10 @@ def restore(model: Any, step: Step, place: Place, state: State) -> None:
                 layout = tensor.device_mesh, tensor.placements
                 value = distribute_tensor(value, *layout, src_data_rank=None)
             tensor.copy_(value)
-    (number, scale, since_growth), *randomness = state[len(tensors) :]
+    (number, scale, since_growth, *steps), *randomness = state[len(tensors) :]
     step.number = int(number)
+    for counting, count in zip(_counting(step), steps, strict=True):
+        counting["step"] = int(count)
     if step.scaler:
         counts = {"scale": float(scale), "_growth_tracker": int(since_growth)}
         step.scaler.load_state_dict(step.scaler.state_dict() | counts)

@@ -1,7 +1,8 @@
 """One training step: the passes over its micro-batches, and the update."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,12 +14,22 @@ from trainmark.worker.torch.devices import Place
 Batch = Sequence[Tensor]
 
 
+@dataclass(frozen=True)
+class Trained:
+    """A model's trainable parameters, by name."""
+
+    parameters: dict[str, Any]
+    sparse: Collection[str] = ()  # in their gradients
+    undecayed: Collection[str] = ()
+
+
 class Step:
-    def __init__(self, place: Place, parameters: list[Any], reducer: Any, forward: Any) -> None:
-        spec = place.spec
+    def __init__(self, place: Place, trained: Trained, reducer: Any, forward: Any) -> None:
+        spec, parameters = place.spec, list(trained.parameters.values())
         self.parameters, self.reducer, self.forward = parameters, reducer, forward
         self.settings, self.total_steps = spec.training.optimizer, spec.total_steps
-        self.optimizer = _optimizer(self.settings, parameters)
+        self.optimizers, self.has_sparse = _optimizers(self.settings, trained), bool(trained.sparse)
+        self.groups = [group for each in self.optimizers for group in each.param_groups]
         scales = spec.cell.precision == "mixed_float16"
         self.scaler = torch.amp.GradScaler(place.device.type) if scales else None
         # A CUDA graph writes each step's results over the last.
@@ -28,8 +39,8 @@ class Step:
 
     def set_rate(self, rate: float) -> None:
         self.rate = rate
-        if self.optimizer:
-            self.optimizer.param_groups[0]["lr"] = rate
+        for group in self.groups:
+            group["lr"] = rate
 
     def passes(
         self, batches: Sequence[Batch], weights: Sequence[float], kept: list[tuple[Tensor, Tensor]]
@@ -52,47 +63,75 @@ class Step:
         return self.reducer.no_sync() if can_wait else nullcontext()
 
     def update(self) -> None:
-        optimizer, settings, scaler = self.optimizer, self.settings, self.scaler
-        if optimizer:
-            if settings.changes_by_step:
-                factor = settings.factor(self.number, self.total_steps)
-                optimizer.param_groups[0]["lr"] = self.rate * factor
-            if settings.clip_norm:
-                if scaler:
-                    scaler.unscale_(optimizer)
-                torch.nn.utils.clip_grad_norm_(self.parameters, settings.clip_norm)
+        settings, scaler = self.settings, self.scaler
+        if settings.changes_by_step:
+            for group in self.groups:
+                group["lr"] = self.rate * settings.factor(self.number, self.total_steps)
+        if settings.clip_norm and self.optimizers:
+            self._clip(settings.clip_norm)
+        for optimizer in self.optimizers:
             if scaler:
                 scaler.step(optimizer)
-                scaler.update()
             else:
                 optimizer.step()
+        if scaler and self.optimizers:
+            scaler.update()
         self.forget_gradients()
         self.number += 1
+
+    def _clip(self, most: float) -> None:
+        for optimizer in self.optimizers if self.scaler else ():
+            self.scaler.unscale_(optimizer)  # type: ignore[union-attr]
+        if not self.has_sparse:
+            torch.nn.utils.clip_grad_norm_(self.parameters, most)
+            return
+        gradients = [each.grad for each in self.parameters if each.grad is not None]
+        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        factor = (most / (torch.nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1.0)
+        for gradient in gradients:
+            gradient.mul_(factor)
 
     def forget_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
 
 
-def _optimizer(settings: Optimizer, parameters: list[Any]) -> Any:
-    """It has its state from the start, so that every checkpoint holds the same arrays."""
+def _optimizers(settings: Optimizer, trained: Trained) -> list[Any]:
+    """Sparse gradients need one of their own, and cannot take weight decay."""
     if settings.name == "none":
-        return None
+        return []
+    dense: dict[float, list[Any]] = {}
+    for name, parameter in trained.parameters.items():
+        if name not in trained.sparse:
+            decay = 0.0 if name in trained.undecayed else settings.weight_decay
+            dense.setdefault(decay, []).append(parameter)
+    sparse = [each for name, each in trained.parameters.items() if name in trained.sparse]
     kinds = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-    # The fused SGD does not take sharded tensors.
-    is_sharded_sgd = settings.name == "sgd" and hasattr(parameters[0], "placements")
-    optimizer = kinds[settings.name](
-        parameters,
-        lr=0.0,
-        weight_decay=settings.weight_decay,
-        fused=(all(each.is_floating_point() for each in parameters) and not is_sharded_sgd) or None,
-        **{"momentum": settings.momentum} if settings.name == "sgd" else {},
-    )
-    for parameter in parameters:
-        parameter.grad = torch.zeros_like(parameter)
+    is_sgd, optimizers = settings.name == "sgd", []
+    momentum = {"momentum": settings.momentum} if is_sgd else {}
+    if dense:
+        every = [each for group in dense.values() for each in group]
+        # The fused SGD does not take sharded tensors.
+        is_sharded_sgd = is_sgd and hasattr(every[0], "placements")
+        fused = (all(each.is_floating_point() for each in every) and not is_sharded_sgd) or None
+        groups = [{"params": group, "weight_decay": decay} for decay, group in dense.items()]
+        optimizers.append(_with_state(kinds[settings.name](groups, fused=fused, **momentum)))
+    if sparse:
+        kind = torch.optim.SGD if is_sgd else torch.optim.SparseAdam
+        optimizers.append(_with_state(kind(sparse, **momentum), is_sparse=not is_sgd))
+    return optimizers
+
+
+def _with_state(optimizer: Any, is_sparse: bool = False) -> Any:
+    """It has its state from the start, so that every checkpoint holds the same arrays."""
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
+        for parameter in group["params"]:
+            zeros = torch.zeros_like(parameter)
+            parameter.grad = zeros.to_sparse(1) if is_sparse else zeros
     optimizer.step()
     optimizer.zero_grad()
     for state in optimizer.state.values():
-        for tensor in state.values():
-            tensor.zero_()
+        for name, value in state.items():
+            state[name] = value.zero_() if torch.is_tensor(value) else 0
     return optimizer

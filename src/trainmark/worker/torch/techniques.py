@@ -1,5 +1,7 @@
 """What a cell asks for, applied in order to a plain model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from trainmark.spec.cell import Cell
 from trainmark.worker.outcomes import Unsupported
 from trainmark.worker.torch.devices import Place
-from trainmark.worker.torch.trial import plain_kernels
+from trainmark.worker.torch.trial import Trial
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -32,7 +34,21 @@ def choose_rnn_kernel(model: Any, cell: Cell) -> None:
     if cell.rnn_kernel != "auto" and not recurrent:
         raise Unsupported(f"The network has no recurrent layer for the {cell.rnn_kernel} kernel.")
     for layer in recurrent if cell.rnn_kernel == "generic" else ():
-        layer.forward = plain_kernels()(layer.forward)
+        layer.forward = _plain_kernels()(layer.forward)
+
+
+@contextmanager
+def _plain_kernels() -> Iterator[None]:
+    """Without cuDNN and oneDNN, a recurrent layer is a loop of matrix products."""
+    libraries = torch.backends.cudnn, torch.backends.mkldnn
+    before = [library.enabled for library in libraries]
+    for library in libraries:
+        library.enabled = False
+    try:
+        yield
+    finally:
+        for library, enabled in zip(libraries, before, strict=True):
+            library.enabled = enabled
 
 
 def recompute(blocks: list[Any]) -> None:
@@ -62,17 +78,23 @@ def replicate(objective: Any, place: Place, some_unused: bool) -> Any:
     )
 
 
-def applied(objective: Any, place: Place, some_unused: bool) -> tuple[Any, Any]:
+def distributed(objective: Any, place: Place, trial: Trial) -> tuple[Any, Any]:
     """The module that reduces the gradients, if any, and the function that a step calls."""
     cell, blocks = place.spec.cell, blocks_of(objective.model)
-    if cell.checkpointing:
-        recompute(blocks)
+    if trial.sparse and place.in_a_group and (place.accelerator or cell.strategy == "fsdp"):
+        raise Unsupported(
+            f"{min(trial.sparse)} has sparse gradients, which only DDP on CPUs reduces."
+        )
     if cell.strategy == "fsdp":
+        if trial.is_uneven and place.size > 1:
+            raise Unsupported(
+                "FSDP needs every rank to run the same layers, and this model skips some."
+            )
         # FSDP's hooks cannot be compiled, so each block is compiled between them.
         for block in (blocks or [objective.model]) if cell.jit else ():
             block.compile(mode=cell.compile_mode)
         shard(objective, blocks, place)
         return objective, objective
-    reducer = replicate(objective, place, some_unused) if place.in_a_group else None
+    reducer = replicate(objective, place, trial.may_leave_unused) if place.in_a_group else None
     forward = reducer or objective.forward
     return reducer, torch.compile(forward, mode=cell.compile_mode) if cell.jit else forward

@@ -53,8 +53,10 @@ class Trainer:
         """The mean loss and metric of each micro-batch. A language model's metric is its loss."""
         losses = metrics = torch.stack([loss for loss, _ in kept]).float()
         if metric := self.objective.metric:
-            outputs = torch.cat([outputs for _, outputs in kept]).float()
+            outputs = torch.cat([torch.atleast_1d(outputs) for _, outputs in kept]).float()
             metrics = metric(labels, outputs).view(len(kept), -1).mean(1)
+        elif self.objective.spec.network.task == "classification":
+            metrics = torch.full_like(losses, torch.nan)
         return torch.stack([losses, metrics], 1)
 
     def evaluate(self, test: Batches, windows: list[np.ndarray]) -> Iterator[np.ndarray]:

@@ -19,11 +19,12 @@ from trainmark.worker.torch import evidence, techniques
 from trainmark.worker.torch.audit import take_fingerprint
 from trainmark.worker.torch.batches import Batches, Holder, as_batch
 from trainmark.worker.torch.devices import Place
+from trainmark.worker.torch.libraries import without_decay
 from trainmark.worker.torch.models import load_network
 from trainmark.worker.torch.objective import Objective
 from trainmark.worker.torch.samples import Samples, open_samples, tokens_of
 from trainmark.worker.torch.state import restore, snapshot
-from trainmark.worker.torch.step import Step
+from trainmark.worker.torch.step import Step, Trained
 from trainmark.worker.torch.trainer import Trainer
 from trainmark.worker.torch.trial import Trial, try_out
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
@@ -45,24 +46,28 @@ class TorchWorkload(Workload):
         tokens = tokens_of(spec, Path(job.data_dir))
         names = ["train", "test"] if spec.data.test_samples else ["train"]
         samples = [open_samples(spec, Path(job.data_dir), name, tokens) for name in names]
-        network = load_network(
-            spec, job.source, samples[0].split, tokens.vocabulary if tokens else None
-        )
+        network = load_network(spec, job.source, samples[0], tokens.vocabulary if tokens else None)
         self.model, objective = network.model, Objective(network, spec)
+        objective.may_lack_labels = any(each.lacks_labels for each in samples)
+        techniques.choose_rnn_kernel(self.model, spec.cell)
+        if spec.cell.checkpointing:
+            techniques.recompute(techniques.blocks_of(self.model))
         self._trial = trial = self._tried_out(objective, samples[0])
         self._parameters = sum(each.numel() for each in self.model.parameters())
-        techniques.choose_rnn_kernel(self.model, spec.cell)
-        reducer, forward = techniques.applied(objective, place, trial.leaves_parameters_unused)
-        trainable = [each for each in self.model.parameters() if each.requires_grad]
+        undecayed = without_decay(self.model)
+        reducer, forward = techniques.distributed(objective, place, trial)
+        trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        step = Step(place, Trained(trainable, trial.sparse, undecayed), reducer, forward)
         splits, share = [each.split for each in samples], spec.cell.batch // place.size
         feeds = feeds_for(job, Holder(place.device), splits, share, place.memory_bytes())
         train, *self._test = map(partial(Batches, place), samples, feeds)
         train.output_bytes = trial.output_bytes
-        self.trainer = Trainer(place, objective, Step(place, trainable, reducer, forward), train)
-        self.has_metric = bool(objective.metric) or spec.network.task != "classification"
+        self.trainer = Trainer(place, objective, step, train)
+        metrics = [each and each.metric for each in (objective.in_training, objective.in_a_test)]
+        self.has_metric = any(metrics) or spec.network.task != "classification"
         self.recurrent = any(isinstance(part, torch.nn.RNNBase) for part in self.model.modules())
         self.attends = any("Attention" in type(part).__name__ for part in self.model.modules())
-        self.warnings = objective.calling.warnings
+        self.warnings = [*trial.warnings, *_resizing(objective)]
         torch.manual_seed(spec.run_seed + _SEEDS_APART * place.world.rank)
 
     def _tried_out(self, objective: Objective, samples: Samples) -> Trial:
@@ -70,8 +75,14 @@ class TorchWorkload(Workload):
         # A model for FSDP may not fit a device before it is sharded.
         device = "cpu" if (is_sharded := spec.cell.strategy == "fsdp") else self.place.device
         objective.to(device)
-        arrays = samples.split.take(np.arange(min(2, spec.data.train_samples)))
-        trial = try_out(objective, as_batch(spec, list(Holder(device).put(*arrays))))
+        rows = spec.cell.batch // (self.place.size * spec.cell.accumulate)
+        rows = min(2, rows) if is_sharded or not spec.network.is_the_users else rows
+
+        def batches(number: int) -> list[Any]:
+            indices = (number * rows + np.arange(rows)) % spec.data.train_samples
+            return as_batch(spec, list(Holder(device).put(*samples.split.take(indices))))
+
+        trial = try_out(objective, batches, samples.padding)
         # Images come with their channels last. FSDP takes only contiguous weights.
         if not (spec.network.function or is_sharded) and len(spec.data.input_shape) == 3:
             for layer in objective.modules():
@@ -118,7 +129,8 @@ class TorchWorkload(Workload):
 
     def size(self) -> Cost:
         tokens = self._tokens / self._samples if self._samples else None
-        return Cost(self._parameters, self._trial.forward_flops, tokens=tokens)
+        forward, training = self._trial.forward_flops, self._trial.training_flops
+        return Cost(self._parameters, forward, tokens=tokens, training_flops=training)
 
     def evidence(self, observed: Callable[..., Any]) -> Evidence:
         trainer, cell = self.trainer, self.job.spec.cell
@@ -149,6 +161,14 @@ class TorchWorkload(Workload):
         return self.place.size * matmul_rate(
             spec.shape.kind, spec.cell.precision, self.place.matmul
         )
+
+
+def _resizing(objective: Objective) -> list[str]:
+    own = objective.preprocessing
+    if own is None or own.keeps_size or "image_size" in objective.spec.network.args:
+        return []
+    size = "x".join(map(str, own.size))
+    return [f"Images are resized to {size}, as its weights expect. `args.image_size` sets another."]
 
 
 def _strategy_of(reducer: Any) -> str:

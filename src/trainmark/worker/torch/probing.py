@@ -1,0 +1,80 @@
+"""Passes that are run only to see what a model does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from trainmark.worker.torch.answers import Tensors, tensors_in
+from trainmark.worker.torch.calling import Tensor
+from trainmark.worker.torch.modes import keeping_buffers, seed_all
+from trainmark.worker.torch.objective import Objective
+
+Batch = list[Tensor]
+_READS = {"item", "tolist", "numpy", "equal", "allclose", "nonzero", "unique", "masked_select"}
+_READS |= {"__array__", "__bool__", "__contains__", "__float__", "__index__", "__int__"}
+_DRAWS = {"bernoulli", "bernoulli_", "multinomial", "rand", "randint", "randperm", "uniform_"}
+
+
+def answered(objective: Objective, batch: Batch, with_graph: bool = False) -> Tensors:
+    """Each such pass draws the same random numbers and starts from the same statistics."""
+    seed_all(0)
+    with keeping_buffers(objective), torch.set_grad_enabled(with_graph):
+        found = tensors_in(objective.answer(*batch))
+    if objective.spec.network.library == "transformers":  # whose loss includes all its terms
+        return {path: part for path, part in found.items() if path in (("loss",), ("logits",))}
+    return found
+
+
+def distance(one: Tensor, other: Tensor) -> float:
+    return float((one.float() - other.float()).abs().nan_to_num(nan=torch.inf).max())
+
+
+@contextmanager
+def awake(model: Any) -> Iterator[None]:
+    """Weights that start at zero would hide what the outputs depend on."""
+    asleep = [
+        each.data for each in model.parameters() if each.is_floating_point() and not each.any()
+    ]
+    sums = [each.normal_(0, 0.02).sum() for each in asleep]
+    try:
+        yield
+    finally:
+        for each, before in zip(asleep, sums, strict=True):
+            if each.sum() == before:  # or the model has set them from its first batch
+                each.zero_()
+
+
+@contextmanager
+def scaled(parameters: list[Tensor], factor: float) -> Iterator[None]:
+    originals = [each.data.clone() for each in parameters]
+    for each in parameters:
+        each.data.mul_(factor)
+    try:
+        yield
+    finally:
+        for each, original in zip(parameters, originals, strict=True):
+            each.data.copy_(original)
+
+
+class Watch(TorchFunctionMode):
+    """What a model's Python code does with tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reads_values = False  # on which it may then branch
+        self.draws = False  # a few random numbers, and not a mask of them
+        self.logits: Tensor | None = None  # of its first cross-entropy
+        self.ignored: int | None = None  # the label that this skips
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        selects = name == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
+        self.reads_values |= name in _READS or selects or (name == "where" and len(args) == 1)
+        self.draws |= name in _DRAWS and result.ndim <= 1
+        if func in (functional.cross_entropy, functional.nll_loss) and self.logits is None:
+            self.logits, self.ignored = args[0].detach(), kwargs["ignore_index"]
+        return result
