@@ -1,23 +1,44 @@
-"""The text of a file, however an editor, a shell or a spreadsheet saved it."""
+"""The text of a file. Its encoding is never guessed, since a wrong guess garbles it unseen."""
 
+import codecs
 import re
 
-from charset_normalizer import from_bytes
+from trainmark.spec.errors import UserError
 
-# Short files say too little to choose among more code pages. Any bytes are valid as the last.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
-# Lone zero bytes are what UTF-16 without a byte-order mark adds to Latin letters.
-_INVISIBLE = re.compile(r"[\ufeff\u200b]|(?<!\x00)\x00(?!\x00)")
+# UTF-32's mark begins with UTF-16's, so it comes first.
+_MARKED = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_INVISIBLE = re.compile("[\ufeff\u200b]")
 
 
-def decode_text(content: bytes) -> str:
-    # Only validity may count: judged as prose, keys and numbers in UTF-8 lose to other encodings.
-    found = from_bytes(
-        content,
-        steps=1,
-        chunk_size=1,
-        threshold=float("inf"),
-        cp_isolation=_ENCODINGS,
-        preemptive_behaviour=False,
-    )
-    return _INVISIBLE.sub("", str(found.best())).rstrip("\x00\x1a")
+def decode_text(content: bytes, encoding: str | None = None, option: str | None = None) -> str:
+    """A byte-order mark decides, then `encoding`, then UTF-8. `option` is how users state one."""
+    marked = (name for mark, name in _MARKED.items() if content.startswith(mark))
+    encoding = next(marked, encoding or "utf-8")
+    try:
+        text = content.decode(encoding).rstrip("\x00\x1a")
+    except UnicodeDecodeError as error:
+        before = content[: error.start].decode(encoding, "replace")
+        problem = f"is not valid {encoding.upper()} (byte 0x{content[error.start]:02X})"
+        raise _refusal(before, problem, option and f"{option} cp1252") from error
+    except (LookupError, ValueError) as error:
+        raise UserError(
+            f"{option} {encoding} is not an encoding of text. Use a name such as utf-8, cp1252, "
+            "cp1251, gbk or shift_jis."
+        ) from error
+    # UTF-16 without its mark is often valid UTF-8, with a zero beside each Latin letter.
+    if (zero := text.find("\x00")) >= 0:
+        problem = "has a zero byte, as UTF-16 and damaged files do"
+        raise _refusal(text[:zero], problem, option and f"{option} utf-16-le")
+    return _INVISIBLE.sub("", text)
+
+
+def _refusal(before: str, problem: str, example: str | None) -> UserError:
+    line = 1 + before.count("\n") + before.count("\r") - before.count("\r\n")
+    other = f", or state its encoding, as in `{example}`" if example else ""
+    return UserError(f"line {line} {problem}. Correct it and save the file as UTF-8{other}.")

@@ -84,7 +84,7 @@ SAVED = {
     "with quoted decimal commas": "".join(
         ",".join(f'"{field}"' for field in line.split(";")) + "\n" for line in EUROPEAN.split()
     ),
-    "with a title in a code page": f"sep=;\nÜbung: loss per epoch\n;;\n{EUROPEAN}".encode("cp1252"),
+    "with a title": f"sep=;\nÜbung: loss per epoch\n;;\n{EUROPEAN}",
     "with blank rows and a footer": LOG.replace("\n", "\n\n") + ",,,,,,\nMean,0.6,,,,,\n",
     "in other case": "Epoch;ACC;LR;Train Loss;Val Acc;Val. Loss;Time (s)\n"
     + EUROPEAN.partition("\n")[2],
@@ -98,6 +98,9 @@ SAVED = {
     "as wrapped JSON": json.dumps({"history": COLUMNS, "params": {}}),
     "as pandas's JSON": json.dumps({name: dict(enumerate(v)) for name, v in COLUMNS.items()}),
     "as JSON rows of text": json.dumps(list(csv.DictReader(LOG.split()))),
+    "as JSON Lines": "\n".join(map(json.dumps, csv.DictReader(LOG.split()))),
+    "with times on a clock": LOG.replace("1234.5", "20:34.5").replace(",20\n", ",0:00:20\n"),
+    "with times in units": LOG.replace("1234.5", "20m 34.5s").replace(",22\n", ",22000 ms\n"),
     "as pickled arrays": pickle.dumps({n: np.array(v, np.float32) for n, v in COLUMNS.items()}),
 }
 
@@ -144,6 +147,8 @@ def test_dawnbench_hours_become_seconds_an_epoch_and_percent_a_fraction():
 AMBIGUOUS = [
     ("epoch;time\n0;1,234\n", "decimal=comma", "epoch_s", [1.234]),
     ("epoch;time\n0;1,234\n", "decimal=point", "epoch_s", [1234]),
+    ("epoch;time\n0;1.234\n1;987\n", "decimal=comma", "epoch_s", [1234, 987]),
+    ("epoch,time,loss\n0,14:03:22,2\n1,14:04:06,1\n", "times=ignore", "epoch_s", [None, None]),
     ("epoch,time\n0,10\n1,19\n2,29\n", "times=cumulative", "epoch_s", [10, 9, 10]),
     ("epoch,hours\n0,0.5\n1,0.25\n", "times=each", "epoch_s", [1800, 900]),
     ("epoch,top1Accuracy\n1,0.5\n", "accuracy=fraction", "val_accuracy", [0.5]),
@@ -207,6 +212,27 @@ def test_a_bad_setting_is_named(bring, folder, pairs, message):
     with pytest.raises(UserError, match=message):
         bring({"log.csv": LOG}, *pairs)
     assert not folder.root.exists()
+
+
+def test_times_are_read_in_the_unit_that_they_state():
+    assert parsed("epoch,loss,time\n0,2,00:48\n1,1,00:44\n2,1,01:04\n").history.epoch_s == [
+        48,
+        44,
+        64,
+    ]
+    assert parsed("epoch,time\n0,1 days 02:00:01\n1,1-00:00:00\n").history.epoch_s == [93601, 86400]
+    for header, seconds in [("time_ms", 0.5), ("Took (min)", 30_000), ("took", 500)]:
+        assert parsed(f"epoch,{header}\n0,500\n", f"column.epoch_s={header}").history.epoch_s == [
+            seconds
+        ]
+
+
+def test_a_code_page_must_be_stated(tmp_path, folder):
+    (path := tmp_path / "log.csv").write_bytes(f"Übung\n{LOG}".encode("cp1252"))
+    with pytest.raises(UserError, match=r"line 1 .*--encoding"):
+        import_files([path], folder, AXES, None)
+    import_files([path], folder, AXES, None, "cp1252")
+    assert load_results(folder).stored[0].history == CLEAN
 
 
 def test_the_studys_pickles_need_no_settings(bring, folder):

@@ -50,6 +50,11 @@ def test_a_logged_loss_counts_for_the_steps_that_it_covers(history):
     assert history(state(entries)).loss == [2]
 
 
+def test_the_training_loss_is_the_last_that_was_logged(read):
+    entries = [{"epoch": 2.5, "step": 25, "loss": 0.9}, {"epoch": 5, "step": 50, "loss": 0.3}]
+    assert measure(read(state(entries + summary(60, 12, train_loss=0.55)))[0]).train_loss == 0.3
+
+
 def test_another_metric_is_named_and_can_be_chosen(read, history):
     text = state(log(20, score="eval_f1"))
     assert "eval_f1" in read(text)[1]

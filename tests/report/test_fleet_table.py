@@ -107,6 +107,8 @@ def test_whole_nodes_can_be_the_units():
     [
         ("gpu_model", ("old", "new"), []),
         ("what", ("Tesla V100-SXM2-16GB", "H100"), []),
+        ("gres", ("v100", "a100"), []),
+        ("batch_size", ("64", "32"), []),
         ("partition", ("old", "new"), ["--model", "partition"]),
     ],
 )
@@ -119,10 +121,74 @@ def test_each_model_is_compared_with_its_own(header, models, options):
     assert names(found, "groups") == list(models)
 
 
-@pytest.mark.parametrize("factor", [2, 0.5])
-def test_two_speeds_with_no_model_column_bring_a_hint(factor):
-    found = verdict(rows(dict.fromkeys(["n0", "n1", "n2", "n3"], factor)))
-    assert any("--model" in note for note in found["notes"])
+@pytest.mark.parametrize("form", ["gpu:{}:4(S:0-1)", "ib,{},nvme", "gpu-{}"])
+def test_a_card_is_found_within_a_longer_value(form):
+    older = dict.fromkeys(["n0", "n1", "n2"], 1.6)
+    table = rows(older | {"n8": 1.3, "n9": 1.3})
+    table = [row | {"x": form.format("v100" if row["node"] in older else "a100")} for row in table]
+    assert verdict(table)["exclude"] == ["n8", "n9"]
+
+
+@pytest.mark.parametrize("others", [2, 3, 6, 9])
+@pytest.mark.parametrize("factor", [1.1, 2])
+def test_nodes_that_agree_on_a_second_speed_are_asked_about(others, factor):
+    table = [row | {"model": "resnet"} for row in rows({f"n{n}": factor for n in range(others)})]
+    found = verdict(table)
+    assert (found["exit_status"], found["slow_nodes"], written("exclude.txt")) == (3, [], "")
+    assert "--model COL" in command(*COLUMNS).stdout
+
+
+def test_nodes_of_a_second_speed_are_slow_once_the_cards_are_known_to_be_alike():
+    table = rows({"n1": 1.6, "n2": 1.6})
+    assert verdict(table, *COLUMNS, "--same-model")["exclude"] == ["n1", "n2"]
+    assert verdict([row | {"gpu_name": "Ours"} for row in table])["exclude"] == ["n1", "n2"]
+
+
+def test_a_few_nodes_of_a_second_speed_are_named_and_not_excluded():
+    found = verdict(rows({"n1": 1.6, "n2": 1.6, "n3": 2.5, ("n4", 0): 1.6}, nodes=60))
+    assert sorted(names(found, "slow_nodes")) == names(found, "not_excluded") == ["n1", "n2", "n3"]
+    assert found["exclude"] == ["n4"]
+    assert "Not excluded: n1, n2, n3" in written("fleet.html")
+
+
+def test_a_slow_gpu_is_found_at_either_speed():
+    slow = {"n0": 1.6, "n1": 1.6, "n7": 0, ("n7", 1): 1.2} | {("n2", n): 1.6 for n in range(3)}
+    assert verdict(rows(slow | {("n2", 3): 2.4}))["exclude"] == ["n2", "n7"]
+
+
+def test_nodes_that_each_hold_two_models_are_not_excluded():
+    found = verdict(rows({(f"n{n}", 3): 1.6 for n in range(12)}))
+    assert (found["exit_status"], found["exclude"]) == (3, [])
+
+
+def test_one_slow_run_names_a_gpu_and_does_not_exclude_its_node():
+    found = verdict(rows({("n1", 0): 1.5, "n2": 2}, runs=1))
+    assert (names(found, "slow_units"), names(found, "not_excluded")) == (["n1:0"], ["n1"])
+    assert found["exclude"] == ["n2"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["Total,48,{sum}", "Sum,,{sum}", ",Grand Total,{sum}", "Yhteensä,x,{sum}", ",,{sum}",
+     "n1,total,800", "n1 Total,4,800", "Mean,4,104\nMax,3,151"],
+)  # fmt: skip
+def test_totals_are_left_out(line):
+    table = rows({"n1": 1.5}, names=["max", "total", *(f"n{n}" for n in range(10))])
+    expected = verdict(table)
+    with Path("site.csv").open("a") as stream:
+        stream.write(line.format(sum=round(sum(row["ms"] for row in table))) + "\n")
+    found = json.loads(command(*COLUMNS, "--json").stdout)
+    assert found.pop("notes")[0].startswith("Lines with totals or means are left out: 98")
+    assert expected.items() >= found.items()
+    assert found["ok_units"] == 44
+
+
+def test_times_may_have_units_and_the_file_a_code_page():
+    text = "Узлы\nnode,gpu,ms\na,0,01:40\nb,0,100 s\nB,0.0,0:01:40\nc,0,1m40s\n"
+    Path("site.csv").write_text(text, encoding="cp1251")
+    assert "line 1 is not valid UTF-8" in command(*COLUMNS).stderr
+    [group] = json.loads(command(*COLUMNS, "--encoding", "cp1251", "--json").stdout)["groups"]
+    assert (group["units"], group["centre"]) == (3, pytest.approx(100))
 
 
 def test_sensor_columns_give_the_likely_cause():
@@ -151,7 +217,7 @@ def test_a_unit_without_a_value_is_listed_and_not_counted_as_ok():
 def test_names_stay_text():
     odd = ["<script>x</script>", "=1+1", "a,b", "$(id)", "n[1-9]", "\x1b[2Jz", "007", "1e3", "NA"]
     table = rows(dict.fromkeys(odd, 2), names=[*odd, *(f"n{n}" for n in range(12))])
-    found = verdict(table)
+    found = verdict(table, *COLUMNS, "--same-model")
     assert sorted(names(found, "slow_nodes")) == sorted(odd)
     assert sorted(written("exclude.txt").strip().split(",")) == ["007", "1e3", "NA"]
     assert sum("is not a host name" in note for note in found["notes"]) == 6
@@ -182,9 +248,10 @@ def test_a_spreadsheets_export_reads_the_same():
         ("node,gpu,ms\na,0,1\n,0,1\n", COLUMNS, "line 3 has no node"),
         ("node,gpu,ms\na,0,1,5\n", COLUMNS, "line 2 has 4 values"),
         ("node,gpu,ms,ms\na,0,1,5\n", COLUMNS, "2 columns are called 'ms'"),
-        ('node,gpu,ms\n"a,0,1\nb,0,1\n', COLUMNS, "line 2 cannot be read"),
+        ('node,gpu,ms\n"a,0,1\nb,0,1\n', COLUMNS, "line 2 opens a quote"),
         ("node;gpu;ms\na;0;987\nb;0;1,012\n", COLUMNS, "Add --decimal"),
         ("node;gpu;ms\na;0;987\nb;0;1.012\n", COLUMNS, "Add --decimal"),
+        ("node,gpu,ms\na,0,1.5 s\nb,0,900\n", COLUMNS, "Give all times a unit, or none"),
         ("node,gpu,ms\na,0,1\n", COLUMNS[:4], "one of --time and --rate"),
         ("node,gpu,ms\na,0,1\n", [*COLUMNS, "--rate", "ms"], "one of --time and --rate"),
         ("node,gpu,ms\na,0,1\nb,0,1\n", [*COLUMNS, "--threshold", "nan"], "above 0"),

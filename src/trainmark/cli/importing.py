@@ -14,12 +14,16 @@ from trainmark.spec.paths import StudyFolder
 
 
 def import_files(
-    files: list[Path], folder: StudyFolder, settings: list[str], target_accuracy: float | None
+    files: list[Path],
+    folder: StudyFolder,
+    settings: list[str],
+    target_accuracy: float | None,
+    encoding: str | None = None,
 ) -> None:
     """Nothing is stored unless every file can be read."""
     if target_accuracy is not None and not 0 <= target_accuracy <= 1:
         raise UserError(f"--target-accuracy {target_accuracy:g}: give a fraction, such as 0.94.")
-    given = parse_settings(settings)
+    given = parse_settings([*settings, *([f"encoding={encoding}"] if encoding else [])])
     read = [read_history(path, given) for path in files]
     shelved: Shelved = read_shelf(folder).records
     manifest = manifest_with(folder, shelved, [record for record, _ in read], given)

@@ -56,6 +56,11 @@ def fleet(
     model: Annotated[
         str | None, _of_a_table("Compare only rows that are equal in these.", "COL[,COL]")
     ] = None,
+    same_model: Annotated[
+        bool,
+        typer.Option("--same-model", help="All cards are alike.", rich_help_panel="For a table"),
+    ] = False,
+    encoding: Annotated[str | None, _of_a_table("If it is not UTF-8.", "NAME")] = None,
     decimal: Annotated[DecimalMark | None, _of_a_table("If 1,234 is unclear.", None)] = None,
 ) -> None:
     """Name slow nodes and GPUs. Exit 0: none; 1: some; 3: too noisy to tell."""
@@ -65,13 +70,22 @@ def fleet(
         from trainmark.report.fleet.command import run_fleet
 
         if source.is_dir():
-            if any([node, unit, time, rate, model, decimal]):
+            if any([node, unit, time, rate, model, same_model, encoding, decimal]):
                 raise UserError(f"{source} is a folder, and has no columns to name. Drop them.")
             timings, default = study_fleet(StudyFolder(source)), source / "fleet"
         elif not source.exists():
             raise UserError(f"{source} does not exist. Name a study folder or a CSV file.")
         elif node and unit and (value := time or rate) and not (time and rate):
-            columns = Columns(_listed(node), unit, value, bool(rate), _listed(model), decimal)
+            columns = Columns(
+                _listed(node),
+                unit,
+                value,
+                bool(rate),
+                _listed(model),
+                decimal,
+                encoding,
+                same_model,
+            )
             timings, default = read_fleet(source, columns), Path(f"{source.stem}-fleet")
         else:
             raise UserError(

@@ -9,6 +9,7 @@ from trainmark.data.limits import check_count
 from trainmark.spec.errors import UserError
 
 ARCHIVE_SUFFIXES = (".npz", ".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _ROLES = {
     "x": {"x", "images", "image", "inputs", "input", "features"},
     "y": {"y", "labels", "label", "targets", "target"},
@@ -76,7 +77,7 @@ def is_array_file(file: PurePath) -> bool:
 
 
 def is_table(file: PurePath) -> bool:
-    return file.suffix.lower() in (".csv", ".tsv", ".parquet")
+    return file.suffix.lower() in (".csv", ".tsv", ".tab", ".parquet", *JSON_SUFFIXES)
 
 
 def split_named(word: str) -> str | None:

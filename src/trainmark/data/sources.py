@@ -11,7 +11,7 @@ from trainmark.data.images import read_images
 from trainmark.data.listing import Listing, is_table, list_source
 from trainmark.data.store import Array, write_arrays
 from trainmark.data.texts import tokenize
-from trainmark.data.trees import named_arrays, write_tree
+from trainmark.data.trees import masks_beside, named_arrays, write_tree
 from trainmark.sections import Dataset
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import file_digest
@@ -27,7 +27,7 @@ def convert(name: str, entry: Dataset, listing: Listing, scratch: Path, target: 
         inputs = {called: {"train": array} for called, array in text.inputs.items()}
         targets = None if text.targets is None else {"train": text.targets}
         return write_tree(name, entry, inputs, targets, target, left_out, text.tokens)
-    if (entry.inputs or entry.target) and not is_table(path):
+    if (entry.inputs or entry.target) and not _is_table(path, entry):
         if not entry.inputs:
             raise UserError("`target` names an array, so name those of the `inputs` too.")
         listing = _unpacked(listing, scratch) if listing.archives else listing
@@ -40,6 +40,9 @@ def convert(name: str, entry: Dataset, listing: Listing, scratch: Path, target: 
         found = _read(listing, entry, scratch, left_out)
     if found is None:
         raise UserError(_nothing_known(listing))
+    if not _is_table(path, entry) and (masks := masks_beside(listing, found, left_out)):
+        x, y = ({key[2:]: a for key, a in found.items() if key[0] == role} for role in "xy")
+        return write_tree(name, entry, {"x": x, "attention_mask": masks}, y, target, left_out)
     classes = entry.classes
     if classes is None and name in BUILTINS:
         classes = BUILTINS[name].spec.classes
@@ -51,6 +54,11 @@ def convert(name: str, entry: Dataset, listing: Listing, scratch: Path, target: 
     return DataSpec(name, digest, train[1:], checked.classes, train[0], test[0], tuple(left_out))
 
 
+def _is_table(path: Path, entry: Dataset) -> bool:
+    """Excel saves its tab-separated and Unicode tables as .txt."""
+    return is_table(path) or bool(entry.target and path.suffix.lower() == ".txt")
+
+
 def _unpacked(listing: Listing, scratch: Path) -> Listing:
     for split, archive in listing.archives.items():
         unpack(archive, scratch / "unpacked" / split)
@@ -60,7 +68,7 @@ def _unpacked(listing: Listing, scratch: Path) -> Listing:
 def _read(
     listing: Listing, entry: Dataset, scratch: Path, left_out: list[str]
 ) -> dict[str, Array] | None:
-    if is_table(path := Path(entry.path or "").expanduser()):
+    if _is_table(path := Path(entry.path or "").expanduser(), entry):
         from trainmark.data.tables import arrays_of_table
 
         return arrays_of_table(path, entry, left_out)
@@ -76,5 +84,5 @@ def _nothing_known(listing: Listing) -> str:
         f"it holds {names or 'no files'}, in no known layout. Set path to one of these: an .npz "
         "file or a folder of .npy files with arrays named x and y (or x_train, y_train, x_test "
         "and y_test); a folder of images with a subfolder a class; IDX files; CIFAR-10's batches; "
-        "one zip or tar archive of any of them; or a text, CSV or Parquet file."
+        "one zip or tar archive of any of them; or a text, CSV, JSON Lines or Parquet file."
     )

@@ -1,114 +1,242 @@
-"""A table in a CSV or Parquet file: columns of numbers, or one of text, and a target."""
+"""A table in delimited text, JSON or Parquet: columns of numbers, or one of text, and a target."""
 
-import io
+import re
 import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from trainmark.data.limits import check_size
+from trainmark.data.listing import JSON_SUFFIXES
 from trainmark.data.store import Array
+from trainmark.parsing.json_lines import json_values
+from trainmark.parsing.numbers import (
+    TWO_READINGS,
+    TwoReadings,
+    decimal_mark,
+    looks_numeric,
+    parse_number,
+)
+from trainmark.parsing.table import (
+    Row,
+    Table,
+    names_a_summary,
+    place_of,
+    places_of,
+    read_table,
+    refuse_other_formats,
+    table_with,
+)
 from trainmark.sections import Dataset
-from trainmark.spec.errors import UserError, suggestion
+from trainmark.spec.errors import UserError
 from trainmark.text import decode_text
 
-_DELIMITERS = (",", ";", "\t")
+Column: TypeAlias = "pd.Series[Any]"
+TEXT_COLUMNS = ("messages", "prompt", "completion", "text")
+_EVIDENCE = 1000  # different values of each column, which show the decimal mark
 
 
-def read_table(path: Path, entry: Dataset) -> pd.DataFrame:
-    """A CSV file's values stay text, until a column is known to be numbers."""
+@dataclass(frozen=True)
+class Frame:
+    """Values stay as the file has them, until a column is known to be numbers."""
+
+    cells: pd.DataFrame  # its index counts what it is named after, such as the line
+    entry: Dataset
+    delimiter: str = ","
+
+    @property
+    def headers(self) -> list[str]:
+        return list(self.cells.columns)
+
+    def column(self, name: str) -> Column:
+        return self.cells.iloc[:, place_of(name, self.headers)]
+
+    def place(self, row: int) -> str:
+        return f"{self.cells.index.name} {self.cells.index[row]}"
+
+    @cached_property
+    def mark(self) -> str | None:
+        def values(places: Iterable[int]) -> Iterator[object]:
+            for place in places:
+                yield from self.cells.iloc[:, place].astype(str).unique()[:_EVIDENCE]
+
+        entry, every = self.entry, set(range(len(self.headers)))
+        named = filter(None, [entry.target, *entry.inputs])
+        used = {place_of(name, self.headers) for name in named}
+        used = used if entry.inputs or entry.is_text else every
+        return decimal_mark(values(used), entry.decimal, self.delimiter, values(every - used))
+
+
+def read_text(path: Path, entry: Dataset) -> str:
+    check_size(path.name, path.stat().st_size)
+    refuse_other_formats(content := path.read_bytes())
+    return decode_text(content, entry.encoding, "encoding:")
+
+
+def read_frame(path: Path, entry: Dataset, left_out: list[str]) -> Frame:
+    if path.suffix.lower() == ".parquet":
+        return Frame(_of_parquet(path), entry)
+    text = read_text(path, entry)
+    if path.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*\{\s*"', text):
+        return Frame(_of_json(text), entry)
+    table = _delimited(text, entry, "\t,;|" if path.suffix.lower() != ".csv" else ",;\t|")
+    if table.has_title:
+        left_out.append(f"what is above the header on line {table.header.line}")
+    footer = _footer(table)
+    left_out += [f"line {row.line} ({' '.join(row.values).strip()[:30]})" for row in footer]
+    table = table.without({row.line for row in footer})
+    table.check_rows()
+    width, lines = len(table.headers), pd.Index([row.line for row in table.rows], name="line")
+    rows = [row.values[:width] + [""] * (width - len(row.values)) for row in table.rows]
+    return Frame(pd.DataFrame(rows, lines, table.headers, object), entry, table.delimiter)
+
+
+def _delimited(text: str, entry: Dataset, delimiters: str) -> Table:
+    wanted = list(filter(None, (entry.text, entry.target, *entry.inputs)))
+    if wanted:
+        return table_with(text, wanted, delimiters)
+    return read_table(
+        text, lambda names: sum(bool(places_of(n, names)) for n in TEXT_COLUMNS), 1, delimiters
+    )
+
+
+def _footer(table: Table) -> list[Row]:
+    """Totals and remarks under the table. Neither may look like the rows above."""
+
+    def is_footer(row: Row, above: list[Row]) -> bool:
+        place, label = next((n, value) for n, value in enumerate(row.values) if value)
+        others = [value for value in row.values[place + 1 :] if value]
+        column = (other.at(place) for other in above)
+        if names_a_summary(label) and others and all(map(looks_numeric, others)):
+            return label not in column  # or else it is a class, such as `average`
+        if others or looks_numeric(label) or len(table.headers) < 2:
+            return False
+        after_a_gap = row.line > above[-1].line + 1 and len(above) == above[-1].line - first + 1
+        return after_a_gap or looks_numeric(next(column))
+
+    rows, first = table.rows, table.rows[0].line if table.rows else 0
+    for start in range(max(len(rows) - 10, 1), len(rows)):
+        if all(is_footer(row, rows[:start]) for row in rows[start:]):
+            return rows[start:]
+    return []
+
+
+def _of_parquet(path: Path) -> pd.DataFrame:
     check_size(path.name, path.stat().st_size)
     try:
-        if path.suffix.lower() == ".parquet":
-            table = pd.read_parquet(path)
-        else:
-            table = _read_csv(decode_text(path.read_bytes()))
+        cells = pd.read_parquet(path)
     except ValueError as error:
         cause = str(error).strip().splitlines()[0].rstrip(".")
         raise UserError(f"it cannot be read as a table ({cause}). Save it again.") from error
-    table.columns = pd.Index([str(name).strip() for name in table.columns])
-    if table.columns.has_duplicates:
-        raise UserError(f"two columns are named '{table.columns[table.columns.duplicated()][0]}'.")
-    for name in filter(None, (entry.text, entry.target, *entry.inputs)):
-        if name not in table:
-            raise UserError(f"it has no column '{name}'. {suggestion(name, table.columns)}")
-    return table
+    cells.columns = pd.Index([str(name).strip() for name in cells.columns])
+    return cells.set_axis(pd.RangeIndex(1, len(cells) + 1, name="row"))
 
 
-def _read_csv(text: str) -> pd.DataFrame:
-    text = io.StringIO(text, newline=None).read().lstrip("\n")
-    if text.startswith("sep="):  # Excel's own first line
-        text = text.partition("\n")[2]
-    delimiter = max(_DELIMITERS, key=text.partition("\n")[0].count)
-    rows = pd.read_csv(
-        io.StringIO(text),
-        sep=delimiter,
-        header=None,
-        dtype=str,
-        keep_default_na=False,
-        skipinitialspace=True,
-    )
-    filled = rows.fillna("").ne("")
-    rows = rows.fillna("").loc[filled.any(axis=1), filled.any(axis=0)]
-    table = rows.iloc[1:].set_axis(rows.iloc[0], axis=1)
-    table.attrs["decimal_comma"] = delimiter == ";"
-    return table
+def _of_json(text: str) -> pd.DataFrame:
+    records, counts = dict[int, Any](), "line"
+    for line, value in json_values(text):
+        if line in records:
+            raise UserError(f"line {line} holds two values. Put each on a line of its own.")
+        records[line] = value
+    if len(records) == 1 and isinstance(listed := next(iter(records.values())), list):
+        records, counts = dict(enumerate(listed, 1)), "entry"
+    if not records:
+        raise UserError("it is empty.")
+    for number, record in records.items():
+        if not isinstance(record, dict):
+            raise UserError(f'{counts} {number} is not an object, such as {{"text": "..."}}.')
+    return pd.DataFrame(list(records.values()), pd.Index(records, name=counts), dtype=object)
 
 
-def targets_in(table: pd.DataFrame, entry: Dataset) -> Array:
+def targets_in(frame: Frame) -> Array:
     """Names of classes stay text."""
-    column = table[str(entry.target)]
-    if entry.classes == 0 or _as_numbers(table, column).notna().any():
-        return numbers_in(table, str(entry.target))
+    entry = frame.entry
+    column = frame.column(str(entry.target))
     names = column.astype(str).str.strip().where(column.notna(), "")
-    _check_filled(column, names != "", "a class")
+    numeric = (looks_numeric(name) for name in names.unique() if name)
+    # Among numbers, a word is a slip, unless the count of classes says otherwise.
+    if entry.classes == 0 or (all if entry.classes else any)(numeric) or _is_flag(column):
+        return numbers_in(frame, column)
+    if (names == "").any():
+        raise _bad_value(frame, column, int(np.argmax(names == "")), "not a class. Correct it.")
     if not entry.classes:
         _check_spelling(names)
-    return names.to_numpy(str)
+    return np.asarray(names.to_numpy(str))
 
 
-def _check_spelling(names: "pd.Series[str]") -> None:
+def _is_flag(column: Column) -> bool:
+    return pd.api.types.infer_dtype(column) == "boolean"
+
+
+def _check_spelling(names: Column) -> None:
     first: dict[str, str] = {}
     for name in names.unique():
-        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-        if (other := first.setdefault(plain, name)) != name:
+        bare = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (other := first.setdefault(bare, name)) != name:
             raise UserError(
                 f"column '{names.name}' has the classes {other!a} and {name!a}. Spell them alike, "
                 f"or set classes: {names.nunique()} if they really differ."
             )
 
 
-def numbers_in(table: pd.DataFrame, name: str) -> Array:
-    numbers = _as_numbers(table, table[name])
-    _check_filled(table[name], numbers.notna(), "a number")
-    return numbers.to_numpy(np.float64)
+def numbers_in(frame: Frame, column: Column) -> Array:
+    advice = "not a number. Correct it, or list the columns to use as `inputs`."
+    kind = pd.api.types.infer_dtype(column)
+    if kind in ("integer", "floating", "mixed-integer-float", "decimal", "boolean"):
+        numbers = column.to_numpy(np.float64, na_value=np.nan)
+    else:
+        codes, different = pd.factorize(column.astype(str).fillna(""))
+        texts = pd.Series(different)
+        # Most values need no more than this, and are read at pandas's speed.
+        usual = texts.str.fullmatch(r"-?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?")
+        if (doubtful := texts.str.fullmatch(f"-?{TWO_READINGS}")).any():
+            usual &= ~doubtful | texts.str.contains(frame.mark or "?", regex=False)
+        read = pd.to_numeric(texts.str.replace(",", ".").where(usual)).to_numpy(float, copy=True)
+        for code in np.flatnonzero(~usual):
+            try:
+                number = parse_number(different[code], frame.mark)
+            except TwoReadings as error:
+                asked = "which could be a whole number or not. Set `decimal:` to comma or point."
+                raise _bad_value(frame, column, int(np.argmax(codes == code)), asked) from error
+            except UserError:
+                break
+            read[code] = np.nan if number is None else float(number)
+        numbers = read[codes]
+    if np.isnan(numbers).any():
+        raise _bad_value(frame, column, int(np.argmax(np.isnan(numbers))), advice)
+    return numbers
 
 
-def _as_numbers(table: pd.DataFrame, column: "pd.Series[str]") -> "pd.Series[float]":
-    if table.attrs.get("decimal_comma"):
-        column = column.str.replace(",", ".")
-    is_time = column.dtype.kind in "mM"
-    return pd.to_numeric(column.astype(str) if is_time else column, errors="coerce")
-
-
-def _check_filled(column: "pd.Series[str]", is_fine: "pd.Series[bool]", what: str) -> None:
-    if not is_fine.all():
-        row = int(np.argmin(is_fine.to_numpy()))
-        raise UserError(
-            f"column '{column.name}' has {str(column.iloc[row])[:40]!r} in row {row + 1} of its "
-            f"values, which is not {what}. Correct it, or list the columns to use as `inputs`."
-        )
+def _bad_value(frame: Frame, column: Column, row: int, problem: str) -> UserError:
+    value = str(column.iloc[row])[:40]
+    return UserError(f"{frame.place(row)}: column '{column.name}' has {value!r}, {problem}")
 
 
 def arrays_of_table(path: Path, entry: Dataset, left_out: list[str]) -> dict[str, Array]:
-    table = read_table(path, entry)
+    frame = read_frame(path, entry, left_out)
+    headers = frame.headers
     if not entry.target:
-        raise UserError(f"set `target` to the column to predict: {', '.join(table.columns)}.")
-    others = [name for name in table.columns if name != entry.target]
-    names = entry.inputs or [name for name in others if name]  # pandas saves its index unnamed
-    if not names or entry.target in names:
+        raise UserError(f"set `target` to the column to predict: {', '.join(headers)}.")
+    target = place_of(entry.target, headers)
+    # pandas saves its index with no name, and calls it `Unnamed: 0` when it reads it again.
+    named = [name for name in headers if not re.fullmatch(r"(Unnamed: \d+(\.\d+)?)?", name)]
+    every = (place_of(name, headers) for name in named if name != headers[target])
+    places = [place_of(name, headers) for name in entry.inputs] or list(every)
+    if not places or target in places:
         raise UserError(f"it needs columns of inputs besides '{entry.target}'.")
-    left_out += [f"column {name or 'with no name'}" for name in others if name not in names]
-    inputs = np.stack([numbers_in(table, name) for name in names], axis=1)
-    return {"x_train": inputs, "y_train": targets_in(table, entry)}
+    left_out += unused_columns(frame, {target, *places})
+    inputs = np.stack([numbers_in(frame, frame.cells.iloc[:, n]) for n in places], axis=1)
+    return {"x_train": inputs, "y_train": targets_in(frame)}
+
+
+def unused_columns(frame: Frame, used: set[int]) -> list[str]:
+    return [
+        f"column {name or 'with no name'}"
+        for place, name in enumerate(frame.headers)
+        if place not in used and (name or frame.cells.iloc[:, place].any())
+    ]

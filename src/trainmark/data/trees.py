@@ -42,6 +42,36 @@ def named_arrays(
     return {name: read[name] for name in entry.inputs}, read.get(entry.target or "")
 
 
+def masks_beside(listing: Listing, found: dict[str, Array], left_out: list[str]) -> BySplit | None:
+    """The `attention_mask` that a tokenizer saved with x, if it hides any token."""
+    if "x_train" not in found:
+        return None
+    files = {_name_and_split(f): f for f in listing.files if f.suffix.lower() == ".npy"}
+
+    def of_x(wanted: str, splits: tuple[str, ...], x: Array) -> tuple[PurePath, Array] | None:
+        named = (
+            f for s in splits for key, f in files.items() if (key[0].lower(), key[1]) == (wanted, s)
+        )
+        arrays = ((file, read_npy(listing.root / file)) for file in named)
+        return next(((f, a) for f, a in arrays if a.ndim == 2 and a.shape == x.shape[:2]), None)
+
+    if (types := of_x("token_type_ids", ("train",), found["x_train"])) and types[1].any():
+        raise UserError("it also holds token_type_ids. List all that the network gets as `inputs`.")
+    masks = {
+        split: of_x("attention_mask", saved_as, found[f"x_{split}"])
+        for split, saved_as in {"train": ("train",), "test": ("test", "val")}.items()
+        if f"x_{split}" in found
+    }
+    if all(mask is None or mask[1].all() for mask in masks.values()):
+        return None
+    whole = {split: mask for split, mask in masks.items() if mask}
+    if lacking := masks.keys() - whole.keys():
+        raise UserError(f"its {lacking.pop()} split has no attention_mask of x's shape. Add one.")
+    used = {file.stem for file, _ in whole.values()}
+    left_out[:] = [name for name in left_out if name not in used]
+    return {split: mask for split, (_, mask) in whole.items()}
+
+
 def _name_and_split(file: PurePath) -> tuple[str, str]:
     """From `mask_test.npy`, `test_mask.npy` or `test/mask.npy`."""
     for pattern in (r"(?P<name>.+)[_-](?P<split>[a-z]+)", r"(?P<split>[a-z]+)[_-](?P<name>.+)"):

@@ -1,18 +1,16 @@
 """Tables in text, such as the logs of Keras or Lightning, however a spreadsheet saved them."""
 
-import csv
-import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
 
 import pandas as pd
 
-from trainmark.importers.headers import plain, quantity_of
-from trainmark.importers.numbers import looks_numeric
+from trainmark.importers.headers import quantity_of
 from trainmark.importers.settings import Columns
 from trainmark.importers.sweeps import is_needed
+from trainmark.parsing.numbers import looks_numeric
+from trainmark.parsing.table import names_a_summary, read_table
 from trainmark.spec.errors import UserError
 
 _HEADER_WITHIN = 200  # lines
@@ -24,12 +22,21 @@ Line = tuple[int, list[str]]  # its number and its values
 
 
 def read_delimited(text: str, chosen: Columns) -> pd.DataFrame:
-    lines = list(io.StringIO(text, newline=None))
-    start, mark = _header(lines, chosen)
-    (_, headers), *body = _rows(lines, start, mark)
-    width = len(headers)
+    def known(names: list[str]) -> int:
+        # Without its punctuation, a whole line such as `epoch,loss` can pass for one name.
+        whole = len(names) == 1 and re.search(r"[,;\t]", names[0])
+        found = set() if whole else {quantity_of(name, chosen) for name in names} - {None}
+        return 0 if found and any(map(looks_numeric, names)) else len(found)
+
+    read = read_table(text, known)
+    headers, mark, width = read.headers, read.delimiter, len(read.headers)
+    if not known(headers):
+        raise UserError(
+            "it has no header row with known columns, such as epoch, loss, accuracy, hours or "
+            "top1Accuracy. Add one, or name its columns with --set column.QUANTITY=NAME."
+        )
     quantities = [quantity_of(header, chosen) for header in headers]
-    body = [(number, fields) for number, fields in body if _has_content(fields, headers)]
+    body = [(row.line, row.values) for row in read.rows if not row.at(0).startswith("#")]
     epoch = quantities.index("epoch") if "epoch" in quantities else None
     remarks = []
     # Totals and remarks under the table.
@@ -38,10 +45,13 @@ def read_delimited(text: str, chosen: Columns) -> pd.DataFrame:
     for index, (number, fields) in enumerate(body):
         if epoch is not None and _is_header(fields, chosen):
             raise UserError(f"line {number} is a header with other columns, {_APPENDED}")
+        # An unclosed quote swallows the rows after it, where a remark may have a line break.
+        if any(mark in field and re.search(r"\n\d", field) for field in fields):
+            raise UserError(f"line {number} opens a quote that runs on over other rows. Close it.")
         if any(fields[width:]):
             raise _too_long(number, fields, width, mark, first=index == 0)
         # Only between delimiters does an empty value keep its place.
-        cut = not lines[number - 1].endswith("\n")
+        cut = number == read.unended_line
         if len(fields) < width and (cut or mark == " " or len(fields) == 1):
             raise UserError(
                 f"line {number} has {len(fields)} of {width} values, so it may be cut short. "
@@ -57,6 +67,8 @@ def read_delimited(text: str, chosen: Columns) -> pd.DataFrame:
             *remarks[::-1],
         ],
         "short_rows": _shifted(body, width),
+        "delimiter": mark,
+        "unused": [row.at(n) for row in read.rows[:100] for n in range(width) if n not in kept],
     }
     return table
 
@@ -91,62 +103,6 @@ def _shifted(body: list[Line], width: int) -> str | None:
     return None
 
 
-def _rows(lines: list[str], start: int, mark: str) -> Iterator[Line]:
-    """Not by pandas, which fills a short row up and so hides that a log was cut."""
-    if mark == " ":
-        lines = [line.replace("\t", " ").strip() + "\n" for line in lines]
-    reader = csv.reader(lines[start:], delimiter=mark, skipinitialspace=True)
-    number = start + 1
-    try:
-        for fields in reader:
-            # An unclosed quote swallows the rows after it, where a remark may have a line break.
-            if any(mark in field and re.search(r"\n\d", field) for field in fields):
-                raise UserError(
-                    f"line {number} opens a quote that runs on over other rows. Close it."
-                )
-            yield number, [field.strip() for field in fields]
-            number = start + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"line {number} cannot be read ({error}). Check its quotes.") from error
-
-
-def _header(lines: list[str], chosen: Columns) -> tuple[int, str]:
-    """The line that names the most known columns, and the mark between those names."""
-
-    def values(line: str, mark: str) -> list[str]:
-        return next(_rows([line[:10_000].rstrip("\n")], 0, mark))[1]
-
-    def score(candidate: tuple[int, str]) -> tuple[bool, int, bool]:
-        start, mark = candidate
-        names = values(lines[start], mark)
-        known = [quantity for name in names if (quantity := quantity_of(name, chosen))]
-        if not known or any(map(looks_numeric, names)):
-            return False, 0, False
-        below = (values(line, mark) for line in lines[start + 1 : start + 20])
-        numbers = next((row for row in below if any(map(looks_numeric, row))), [])
-        fits = len(known) <= len(numbers) and not any(numbers[len(names) :])
-        # `Val Loss;Val Acc` also splits at its spaces, and so does a title in plain words.
-        return fits, len(set(known)), mark != " "
-
-    starts = range(min(len(lines), _HEADER_WITHIN))
-    best = max(itertools.product(starts, ",;\t| "), key=score, default=None)
-    if best is None or not score(best)[1]:
-        raise UserError(
-            "it has no header row with known columns, such as epoch, loss, accuracy, hours or "
-            "top1Accuracy. Add one, or name its columns with --set column.QUANTITY=NAME."
-        )
-    return best
-
-
-def _has_content(fields: list[str], headers: list[str]) -> bool:
-    """Not a blank line, a comment, a rule, or the header again where two logs were joined."""
-    drawn = all(set(field) <= set("-=:+") for field in fields)
-    again = len(fields) == len(headers) and all(
-        plain(field) == plain(header) for field, header in zip(fields, headers, strict=True)
-    )
-    return not (drawn or again or fields[0].startswith("#"))
-
-
 def _is_header(fields: list[str], chosen: Columns) -> bool:
     if any(field[:1].isdigit() for field in fields):
         return False
@@ -156,4 +112,6 @@ def _is_header(fields: list[str], chosen: Columns) -> bool:
 def _is_remark(fields: list[str], epoch: int | None, first: str | None) -> bool:
     if epoch is not None:
         return not "".join(fields[epoch : epoch + 1])[:1].isdigit()
+    if names_a_summary(fields[0]):
+        return True
     return fields[0][:1].isalpha() and not looks_numeric(fields[0]) and first is not None

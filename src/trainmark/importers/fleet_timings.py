@@ -1,5 +1,6 @@
 """A site's table of timings as a fleet: one row is one run on one unit."""
 
+import math
 import re
 from collections import Counter
 from contextlib import suppress
@@ -11,11 +12,20 @@ from trainmark.analysis.findings import some_of
 from trainmark.analysis.fleet.measured import Fleet, Group, Measured, Missing, Part
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.run import positive
-from trainmark.importers.fleet_table import Table, read_table
-from trainmark.importers.headers import plain
-from trainmark.importers.numbers import decimal_mark, looks_numeric, parse_number
+from trainmark.parsing.numbers import (
+    TWO_READINGS,
+    TwoReadings,
+    decimal_mark,
+    looks_numeric,
+    parse_duration,
+    parse_number,
+)
+from trainmark.parsing.table import Table, names_a_summary, plain, refuse_other_formats, table_with
 from trainmark.spec.errors import UserError
+from trainmark.spec.files import read_at_most
+from trainmark.text import decode_text
 
+_MOST_MB = 200
 _SENSOR_HEADERS = {
     "gpu_clock_mhz": r"(gpu|sm)?(clock|freq|frequency)(mhz)?|clocks(current)?sm(mhz)?",
     "gpu_power_limit_w": r"(gpu|enforced)?power(limit|cap)(w|watts)?",
@@ -23,12 +33,20 @@ _SENSOR_HEADERS = {
     "gpu_link_width": r"(gpu|pcie)?linkwidth(current)?|pciewidth",
 }
 _DRIVER_HEADER = r"(nvidia|gpu)?driver(version)?"
-_MODEL_HEADER = r"(gpu|device|card)?(model|product)(name)?|(gpu|device|card)(name|type)|hardware"
-_MODEL_NAME = re.compile(
-    r"((nvidia|tesla|quadro|geforce|rtx|instinct).*|g?[abhpv][12]00|[al]40s?|[lt]4|mi\d{3}x?)"
-    r"([ _-](sxm|pcie|nvl|\d+ ?gb).*)?",
+_CARD_HEADER = r"(gpu|device|card|accelerator)(model|product)?(model|product|name|type)|productname"
+# These may name the card or the work, so they tell rows apart and prove nothing of the cards.
+_KIND_HEADER = (
+    r"(model|product)(name)?|hardware|workload|benchmark|network|arch|architecture|batchsize"
+    r"|precision|dtype"
+)
+_CARD = re.compile(
+    r"(?<![a-z0-9])(?:(?:nvidia|tesla|quadro|geforce|amd|instinct)[ _-])*"
+    r"(?:g?[abhpv][1-38]00[sd]?|[ahl]20|[al]40s?|a[123]0g?|[lt]4|[kp][48]0|mi\d{2,3}[ax]?"
+    r"|(?:[rg]tx|titan)[ _-]?(?:pro[ _-]?)?a?\w+|a[2456][05]00)"
+    r"(?:[ _-](?:sxm\d?|pcie|nvl|ti|super|ada|hbm\de?|\d+ ?gb?|\dg\.\d+gb))*(?![a-z0-9])",
     re.IGNORECASE,
 )
+_STATISTIC = r"all|min(imum)?|max(imum)?|std(ev|dev)?|count"
 
 
 @dataclass(frozen=True)
@@ -39,6 +57,8 @@ class Columns:
     is_rate: bool = False
     model: tuple[str, ...] = ()
     decimal: str | None = None  # "point" or "comma"
+    encoding: str | None = None
+    same_model: bool = False  # the user's word that all cards are alike
 
     @property
     def named(self) -> list[str]:
@@ -47,18 +67,40 @@ class Columns:
 
 def read_fleet(path: Path, columns: Columns) -> Fleet:
     try:
-        return _fleet(path.name, read_table(path, columns.named), columns)
+        return _fleet(path.name, _table(path, columns), columns)
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
 
 
+def _table(path: Path, columns: Columns) -> Table:
+    try:
+        content = read_at_most(path, _MOST_MB * 10**6)
+    except OSError as error:
+        raise UserError(f"it cannot be read: {error.strerror}.") from error
+    if content is None:
+        raise UserError(f"it is over {_MOST_MB} MB. Keep one row for each run, not for each step.")
+    refuse_other_formats(content)
+    return table_with(decode_text(content, columns.encoding, "--encoding"), columns.named)
+
+
 def _fleet(name: str, table: Table, columns: Columns) -> Fleet:
-    values = _values(table, columns)
+    summaries = _summaries(table, columns)
+    table = table.without(summaries)
+    table.check_rows()
+    values, measure = _values(table, columns)
+    if _ends_with_sum(values):
+        summaries.add(table.rows[-1].line)
+        table, values = table.without(summaries), values[:-1]
     parts = _parts(table, columns, values)
     spare = [h for h in table.headers if plain(h) not in map(plain, columns.named)]
     spare = [header for header in spare if header and table.headers.count(header) == 1]
-    model = [*columns.model] or _model_columns(table, spare, parts)
-    labels = [", ".join(row) for row in zip(*map(table.column, model), strict=True)]
+    if columns.model:
+        kinds = {header: table.column(header) for header in columns.model}
+        cards = list(kinds.values())
+    else:
+        kinds, cards = _kinds(table, spare, parts)
+    labels = _labels(list(kinds.values()), len(parts))
+    unsure = {label for n, label in enumerate(labels) if not any(own[n] for own in cards)}
     sensors = {
         sensor: header
         for sensor, pattern in _SENSOR_HEADERS.items()
@@ -78,25 +120,25 @@ def _fleet(name: str, table: Table, columns: Columns) -> Fleet:
             driver=Counter(drivers[n] for n in rows).most_common(1)[0][0] or None,
         )
 
-    default = "no stated model" if model else "the fleet"
-    by_unit = grouped(
-        ((labels[n] if model and labels[n] else default, part), n)
-        for n, part in enumerate(parts)
-        if part
-    )
+    by_unit = grouped(((labels[n], part), n) for n, part in enumerate(parts) if part)
     units = [(label, measured(part, rows)) for (label, part), rows in by_unit.items()]
     by_model = grouped((label, unit) for label, unit in units if unit.times)
-    empty = [str(line) for line, value in zip(table.lines, values, strict=True) if value is None]
+    empty = [str(row.line) for row, value in zip(table.rows, values, strict=True) if value is None]
+    totals = [str(line) for line in sorted(summaries)]
     read = [*sensors.values(), *filter(None, [driver])]
     notes = {
         f"Lines with no value of {columns.value} are left out: {some_of(empty, 8)}.": empty,
-        f"Each unit is compared with those of the same {' and '.join(model)}.": model,
+        f"Lines with totals or means are left out: {some_of(totals, 8)}.": totals,
+        f"Each unit is compared with those of the same {' and '.join(kinds)}.": kinds,
         f"Likely causes come from these columns: {', '.join(read)}.": read,
     }
     return Fleet(
         name,
-        [Group(label, alike) for label, alike in by_model.items()],
-        columns.value,
+        [
+            Group(label, alike, may_be_mixed=label in unsure and not columns.same_model)
+            for label, alike in by_model.items()
+        ],
+        measure,
         columns.is_rate,
         missing=[
             Missing(unit.part, f"It has no value of {columns.value}.", label)
@@ -107,29 +149,64 @@ def _fleet(name: str, table: Table, columns: Columns) -> Fleet:
     )
 
 
-def _values(table: Table, columns: Columns) -> list[float | None]:
+def _summaries(table: Table, columns: Columns) -> set[int]:
+    """The lines of totals and means, of the whole fleet or of one node."""
+
+    def is_label(name: str) -> bool:
+        last = name.rpartition(" ")[2]  # Excel's subtotals are called `node01 Total`
+        words = (name, last, name.partition(" ")[0])
+        return any(names_a_summary(w) or re.fullmatch(_STATISTIC, plain(w)) for w in words)
+
+    places = list(zip(*map(table.column, [*columns.node, columns.unit]), strict=True))
+    labels = set(filter(is_label, {name for place in places for name in place}))
+    units = Counter(node for node, _ in {(place[:-1], place[-1]) for place in places})
+    runs = Counter(places)
+    found = set()
+    for row, place in zip(table.rows, places, strict=True):
+        # A host may be called `max`, and then it has several GPUs or runs.
+        alone = units[place[:-1]] == runs[place] == 1
+        by_node = not labels.isdisjoint(place[:-1]) and (alone or not all(place))
+        by_unit = place[-1] in labels and place[-1] not in place[:-1] and units[place[:-1]] > 1
+        if by_node or by_unit or (not all(place) and any(map(is_label, row.values))):
+            found.add(row.line)
+    return found
+
+
+def _ends_with_sum(values: list[float | None]) -> bool:
+    """So a total is known in any language, or with no label."""
+    *above, last = values
+    known = list(filter(None, above))
+    return len(known) > 3 and math.isclose(last or 0, sum(known), rel_tol=1e-3)
+
+
+def _values(table: Table, columns: Columns) -> tuple[list[float | None], str]:
+    """And what they measure."""
     texts = table.column(columns.value)
-    mark = decimal_mark(texts, columns.decimal)
-    # A spreadsheet that writes semicolons also writes 1.234 for a thousand and more.
-    whole = [text for text in texts if re.fullmatch(r"\d{1,3}(\.\d{3})?", text)]
-    if table.delimiter == ";" and not columns.decimal and len(whole) == sum(map(bool, texts)):
-        mark = mark if len({"." in text for text in whole}) == 1 else None
+    others = (value for row in table.rows[:100] for value in row.values)
+    mark = decimal_mark(texts, columns.decimal, table.delimiter, others)
+    if not mark and all(re.fullmatch(TWO_READINGS, t) and "." in t for t in filter(None, texts)):
+        mark = "."  # both readings give the same ratios
     values: list[float | None] = []
-    for line, text in zip(table.lines, texts, strict=True):
-        found = f"line {line}: {columns.value} is {text[:40]!r}"
+    with_unit: dict[bool, str] = {}
+    for row, text in zip(table.rows, texts, strict=True):
+        found = f"line {row.line}: {columns.value} is {text[:40]!r}"
         try:
-            number = parse_number(text, mark)
-        except UserError as error:
-            if mark is None and looks_numeric(text):
-                advice = "which could be a whole number or not. Add --decimal comma or point."
-            else:
-                advice = "not a number. Correct it, or leave it empty."
+            seconds = None if columns.is_rate or looks_numeric(text) else parse_duration(text, mark)
+            number = parse_number(text, mark) if seconds is None else seconds
+        except TwoReadings as error:
+            advice = "which could be a whole number or not. Add --decimal comma or point."
             raise UserError(f"{found}, {advice}") from error
+        except UserError as error:
+            raise UserError(f"{found}, not a number. Correct it, or leave it empty.") from error
         absent = number is None or number.is_nan()
         values.append(None if number is None or absent else positive(float(number)))
-        if values[-1] is None and not absent:
-            raise UserError(f"{found}, but must be above 0. Leave it empty if the run failed.")
-    return values
+        if not absent:
+            if values[-1] is None:
+                raise UserError(f"{found}, but must be above 0. Leave it empty if the run failed.")
+            with_unit.setdefault(seconds is not None, found)
+    if len(with_unit) > 1:
+        raise UserError(f"{', and on '.join(with_unit.values())}. Give all times a unit, or none.")
+    return values, f"{columns.value} in seconds" if True in with_unit else columns.value
 
 
 def _parts(table: Table, columns: Columns, values: list[float | None]) -> list[Part | None]:
@@ -137,12 +214,16 @@ def _parts(table: Table, columns: Columns, values: list[float | None]) -> list[P
     names = [*columns.node, columns.unit]
     places: list[tuple[str, str] | None] = []
     rows = zip(*map(table.column, names), strict=True)
-    for line, row, value in zip(table.lines, rows, values, strict=True):
+    hosts: dict[str, str] = {}  # a host's name has no case, so its first spelling stands for all
+    for line, row, value in zip((row.line for row in table.rows), rows, values, strict=True):
         if not all(row) and value is not None:
             raise UserError(
                 f"line {line} has no {names[row.index('')]}. Fill it in, or remove the line."
             )
-        places.append(("-".join(row[:-1]), row[-1]) if all(row) else None)
+        # pandas writes whole numbers as 1.0 once their column has a gap.
+        *node, unit = (re.sub(r"^(\d+)[.,]0$", r"\1", name) for name in row)
+        host = hosts.setdefault("-".join(node).casefold(), "-".join(node))
+        places.append((host, unit) if all(row) else None)
     known = set(filter(None, places))
     # An index such as 0 names a GPU only together with its node.
     units = {unit for _, unit in known}
@@ -161,19 +242,46 @@ def _header_like(pattern: str, headers: list[str]) -> str | None:
     return next((header for header in headers if re.fullmatch(pattern, plain(header))), None)
 
 
-def _model_columns(table: Table, spare: list[str], parts: list[Part | None]) -> list[str]:
-    """Compared with a faster model, every card of a slower one would be named."""
+def _kinds(
+    table: Table, spare: list[str], parts: list[Part | None]
+) -> tuple[dict[str, list[str]], list[list[str]]]:
+    """The columns that tell unlike rows apart, and those that state the card."""
     most = min(len({part.nodes for part in parts if part}), len(set(parts)) / 2)
+    kinds, cards = {}, []
+    for header in spare:
+        values = table.column(header)
+        different = set(values) - {""}
+        if not different or any(value.startswith(("cuda", "/")) for value in different):
+            continue
+        named = {value: " ".join(_CARD.findall(value)) for value in different}
+        is_card_header = bool(re.fullmatch(_CARD_HEADER, plain(header)))
+        if is_card_header or re.fullmatch(_KIND_HEADER, plain(header)):
+            # A name for each GPU, such as `gpu0` or `n1-3`, is not that of its model.
+            if len(different) > max(most, 1) and not all(named.values()):
+                continue
+        elif all(named.values()):
+            # Only the card's name counts, as in `gpu:a100:2` or in a list of a node's features.
+            values = [named.get(value, "") for value in values]
+        else:
+            continue
+        if all(named.values()) or (is_card_header and not all(map(_is_place, different))):
+            cards.append(values)
+        if len(set(values)) > 1:
+            kinds[header] = values
+    return kinds, cards
 
-    def is_model(header: str) -> bool:
-        values = set(table.column(header)) - {""}
-        if not 1 < len(values) <= most:
-            return False
-        if re.fullmatch(_MODEL_HEADER, plain(header)):
-            return not any(value.startswith(("cuda:", "/")) for value in values)
-        return all(map(_MODEL_NAME.fullmatch, values))
 
-    return [header for header in spare if is_model(header)]
+def _is_place(name: str) -> bool:
+    return bool(re.fullmatch(r"(gpu|cpu|device)?\d?", plain(name)))
+
+
+def _labels(kinds: list[list[str]], rows: int) -> list[str]:
+    """The group of each row. Its first spelling stands for those that differ only in case."""
+    if not kinds:
+        return ["the fleet"] * rows
+    first: dict[str, str] = {}
+    labels = (", ".join(filter(None, row)) or "no stated model" for row in zip(*kinds, strict=True))
+    return [first.setdefault(label.casefold(), label) for label in labels]
 
 
 def _readings(texts: list[str]) -> list[float | None]:

@@ -15,18 +15,12 @@ from trainmark.importers.delimited import read_delimited
 from trainmark.importers.scalars import read_scalars
 from trainmark.importers.settings import Columns, Settings
 from trainmark.importers.structured import read_json, read_pickle
+from trainmark.parsing.table import refuse_other_formats
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import read_at_most
 from trainmark.text import decode_text
 
 MAX_FILE_BYTES = 20 * 10**6
-_OTHER_FORMATS = {
-    b"PK\3\4": "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
-    b"\x1f\x8b": "compressed. Unpack it with gunzip",
-    b"\x93NUMPY": "a NumPy file. Save the history with json.dump",
-    b"version https://git-lfs": "a Git LFS pointer. Fetch the file with git lfs pull",
-}
 
 
 @dataclass(frozen=True)
@@ -44,7 +38,7 @@ FORMATS = [
     Format((), trainer.START, trainer.read_trainer_state),
     Format((), mlperf.START, mlperf.read_mlperf),
     Format((), timm.START, timm.read_timm),
-    Format((".json",), r"\s*(\{|\[\s*\{)", read_json),
+    Format((".json", ".jsonl"), r"\s*(\{|\[\s*\{)", read_json),
 ]
 
 
@@ -52,7 +46,7 @@ def read_source(path: Path, settings: Settings) -> tuple[pd.DataFrame, str]:
     """The table, and a digest of what it was read from. A run's events may fill several files."""
     if not events.holds_events(path):
         content = read_content(path)
-        table = read_table(content, path.suffix, settings.column)
+        table = read_table(content, path.suffix, settings.column, settings.encoding)
         return table, hashlib.sha256(content).hexdigest()
     run = events.read_run(path)
     return read_scalars(run, settings), run.digest
@@ -71,20 +65,20 @@ def read_content(path: Path) -> bytes:
     return content
 
 
-def read_table(content: bytes, suffix: str, chosen: Columns) -> pd.DataFrame:
+def read_table(
+    content: bytes, suffix: str, chosen: Columns, encoding: str | None = None
+) -> pd.DataFrame:
     """Values as the file has them, by their place in it, such as "line 7".
 
     Its `attrs` hold the `layout`, `notes` on what was left out, and any dates. They may hold
     `warnings`, settings that the file has `stated`, and others that are `assumed` for its format.
     """
-    for start, what in _OTHER_FORMATS.items():
-        if content.startswith(start):
-            raise UserError(f"it is {what}.")
+    refuse_other_formats(content)
     if not content.strip():
         raise UserError("it is empty. Copy it again.")
-    text = cache(decode_text)
+    text = cache(lambda: decode_text(content, encoding, "--encoding"))
     for kind in FORMATS:
-        source: Any = content if isinstance(kind.start, bytes) else text(content)
+        source: Any = content if isinstance(kind.start, bytes) else text()
         if suffix.lower() in kind.suffixes or re.match(kind.start, source):
             return kind.read(source, chosen)
-    return read_delimited(text(content), chosen)
+    return read_delimited(text(), chosen)

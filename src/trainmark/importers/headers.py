@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from trainmark.importers.settings import Columns
+from trainmark.parsing.table import plain
 from trainmark.spec.errors import UserError, suggestion
 
 HELD_OUT = ("val_loss", "val_accuracy")
@@ -45,11 +46,6 @@ _PATTERNS = [
 # Lightning's LearningRateMonitor: `lr-Adam`, or `lr-Adam/pg1` for each group of parameters.
 _MONITOR = re.compile(r"(lr-[A-Z]\w*|(?i:lr[-_ ](sgd|adamw?|rmsprop)))(-\d+)?(/\w+)?")
 _STEP = re.compile(r"(trainer)?(global)?(step|iter|iteration)|batch(idx|index)?")
-
-
-def plain(header: str) -> str:
-    """Without case, spaces and punctuation: `Val. Loss` is `val_loss`."""
-    return re.sub(r"[\W_]+", "", header.casefold())
 
 
 def counts_steps(header: str) -> bool:

@@ -7,12 +7,14 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from trainmark.importers.headers import TIMES, match_headers, plain
-from trainmark.importers.numbers import decimal_mark, has_percent_sign, number_at
+from trainmark.importers.headers import TIMES, match_headers
 from trainmark.importers.settings import Settings
 from trainmark.importers.step_rows import with_epoch_rows
 from trainmark.importers.sweeps import refuse_runs
 from trainmark.importers.times import MAX_EPOCHS, check_length, may_be_a_clock
+from trainmark.importers.values import mark_of, number_at, with_seconds
+from trainmark.parsing.numbers import has_percent_sign
+from trainmark.parsing.table import plain
 from trainmark.records.record import History
 from trainmark.spec.errors import UserError
 
@@ -38,14 +40,14 @@ def history_of(table: pd.DataFrame, settings: Settings) -> Imported:
         raise UserError(table.attrs["short_rows"])
     if not settings.one_run:
         refuse_runs(table, settings.column)
-    table = with_epoch_rows(table, settings.for_file(table.attrs))
+    table = with_epoch_rows(with_seconds(table, settings), settings.for_file(table.attrs))
     asked, settings = settings, settings.for_file(table.attrs)
     notes, warnings = list(table.attrs["notes"]), list(table.attrs.get("warnings", []))
     positions = match_headers(list(table.columns), settings.column, notes)
     if settings.times == "ignore":
         positions = {name: n for name, n in positions.items() if name not in TIMES}
     check_length(len(table))
-    mark = decimal_mark(table.to_numpy()[:, list(positions.values())].flat, settings.decimal)
+    mark = mark_of(table, positions.values(), settings)
     places = _places(table, positions, mark, settings, notes, restarts=bool(asked.resumed))
     rows = table.loc[list(places.values())].set_index([pd.Index(places)], append=True)
     columns = {name: rows.iloc[:, n] for name, n in positions.items() if name != "epoch"}

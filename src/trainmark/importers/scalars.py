@@ -8,10 +8,11 @@ import pandas as pd
 
 from trainmark.importers.entries import Entry
 from trainmark.importers.events import Events, Scalar
-from trainmark.importers.headers import HELD_OUT, plain, quantity_of
+from trainmark.importers.headers import HELD_OUT, quantity_of
 from trainmark.importers.settings import Settings
 from trainmark.importers.steps import by_epoch
 from trainmark.importers.trainer import trainer_table
+from trainmark.parsing.table import plain
 from trainmark.spec.errors import UserError
 
 _OF_TRAINER = {"train/train_runtime", "eval/runtime", "args/text_summary"}

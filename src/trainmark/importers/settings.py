@@ -68,6 +68,7 @@ class Settings(Axes):
     repeat: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     first_epoch_compiles: bool = True
     includes_evaluation: bool | None = None
+    encoding: str | None = None
     decimal: Word[Literal["point", "comma"]] | None = None
     accuracy: Word[Literal["fraction", "percent"]] | None = None
     times: Word[Literal["each", "cumulative", "ignore"]] | None = None

@@ -5,10 +5,11 @@ from typing import Any
 import pandas as pd
 
 from trainmark.importers.entries import Entry
-from trainmark.importers.headers import counts_steps, names_the_split, plain, quantity_of
-from trainmark.importers.numbers import decimal_mark, number_at
+from trainmark.importers.headers import counts_steps, names_the_split, quantity_of
 from trainmark.importers.settings import Settings
 from trainmark.importers.steps import by_epoch
+from trainmark.importers.values import mark_of, number_at
+from trainmark.parsing.table import plain
 from trainmark.spec.errors import UserError
 
 _ROWS_AS_EPOCHS = (
@@ -36,7 +37,7 @@ def with_epoch_rows(table: pd.DataFrame, settings: Settings) -> pd.DataFrame:
         if epoch is None and not (settings.steps_per_epoch or table.attrs.get("in_steps")):
             table.attrs["remarks"] = [_ROWS_AS_EPOCHS]
             return table
-    mark = decimal_mark((row[n] for row in rows for n in quantities), settings.decimal)
+    mark = mark_of(table, quantities, settings)
     scores = {n for n in quantities if split is not None and quantities[n] in ("loss", "accuracy")}
     log = []
     for place, row in zip(table.index, rows, strict=True):

@@ -8,10 +8,11 @@ from typing import Any
 import pandas as pd
 
 from trainmark.importers.entries import Entry, latest, places, with_epochs
-from trainmark.importers.headers import HELD_OUT, TIMES, match_headers, plain, quantity_of
+from trainmark.importers.headers import HELD_OUT, TIMES, match_headers, quantity_of
 from trainmark.importers.settings import Columns, Settings
 from trainmark.importers.spans import clock_spans, logged_spans
 from trainmark.importers.times import SPREAD, Span, check_length, spread
+from trainmark.parsing.table import plain
 from trainmark.spec.errors import UserError
 
 _CLOCKED = "Its epoch times are the gaps between its events, so they include any evaluation."

@@ -1,7 +1,5 @@
 """A Keras `History.history` as JSON or as a pickle, and the forms that pandas gives it."""
 
-import json
-from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,9 +7,11 @@ import numpy as np
 import pandas as pd
 
 from trainmark.data.pickles import load_plain
-from trainmark.importers.headers import plain, quantity_of
+from trainmark.importers.headers import quantity_of
 from trainmark.importers.settings import Columns
 from trainmark.importers.sweeps import is_needed
+from trainmark.parsing.json_lines import json_values
+from trainmark.parsing.table import plain
 from trainmark.spec.errors import UserError
 
 _EXPECTED = "Save a mapping from names to lists with one value an epoch, as History.history is."
@@ -26,24 +26,9 @@ def read_json(text: str, chosen: Columns) -> pd.DataFrame:
 
 
 def load_json(text: str) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=_without_duplicates)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}). "
-            "Correct it, or save the history with json.dump."
-        ) from error
-    except (RecursionError, ValueError) as error:
-        raise UserError(
-            f"it is nested too deeply, or has an endless number. {_EXPECTED}"
-        ) from error
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise UserError(f"it has the key '{key}' twice. Keep one of them.")
-    return dict(pairs)
+    """JSON Lines give a list."""
+    values = [value for _, value in json_values(text)]
+    return values[0] if len(values) == 1 else values
 
 
 def _table(layout: str, stored: Any, chosen: Columns) -> pd.DataFrame:

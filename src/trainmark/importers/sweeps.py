@@ -4,9 +4,10 @@ import re
 
 import pandas as pd
 
-from trainmark.importers.headers import counts_steps, names_the_split, plain, quantity_of
-from trainmark.importers.numbers import looks_numeric
+from trainmark.importers.headers import counts_steps, names_the_split, quantity_of
 from trainmark.importers.settings import Columns
+from trainmark.parsing.numbers import looks_numeric
+from trainmark.parsing.table import plain
 from trainmark.spec.errors import UserError
 
 # What names a run or is set before it starts, and so stays the same through one history.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from statistics import median
 
-from trainmark.importers.headers import plain
+from trainmark.parsing.table import plain
 from trainmark.spec.errors import UserError
 
 MAX_EPOCHS = 100_000

@@ -1,19 +1,24 @@
 """The verdict on a fleet, with the error rate held over all of its groups."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
 
 from trainmark.analysis.comparison import PASS, REGRESSION, TOO_NOISY
 from trainmark.analysis.findings import some_of
-from trainmark.analysis.fleet.measured import Fleet, Group, natural
+from trainmark.analysis.fleet.measured import Fleet, Group, Part, natural
 from trainmark.analysis.fleet.naming import Named, blame, named_by_gpus
 from trainmark.analysis.fleet.rows import Row, Standing, judged_rows, lone_row, worst_first
+from trainmark.analysis.fleet.speeds import second_speed
 from trainmark.analysis.grouping import grouped
 from trainmark.spec.errors import UserError
 from trainmark.stats.fleet import Judgement, judge, slow_nodes
 
-_MANY_SHARE = 0.2
+OTHER_SPEED = (
+    "These agree on a second speed, as cards of another model would. Name the column of models "
+    "with --model COL, or add --same-model if all cards are alike."
+)
+_ONE_RUN = "A healthy GPU can have one slow run. Measure these again, and add the rows."
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Checked:
     rows: list[Row]
     slow_nodes: list[Named]
     slow_units: list[Named]  # those that no slow node explains
+    spared: dict[str, str]  # hosts that are named and not excluded, with the reason
     notes: list[str]
 
     @cached_property
@@ -44,14 +50,19 @@ class Checked:
     def hosts_to_exclude(self) -> list[str]:
         """A slow link is left out, since either end could be at fault."""
         parts = (named.part for named in [*self.slow_nodes, *self.slow_units])
-        return sorted({part.nodes[0] for part in parts if part.kind != "link"}, key=natural)
+        hosts = {part.nodes[0] for part in parts if part.kind != "link"}
+        return sorted(hosts - self.spared.keys(), key=natural)
+
+    @property
+    def has_two_speeds(self) -> bool:
+        return any(row.reason == OTHER_SPEED for row in self.rows)
 
     @property
     def exit_status(self) -> int:
         if self.slow_nodes or self.slow_units:
             return REGRESSION
         is_thin = not self.judgements or 2 * len(self.having("not measured")) > len(self.worst)
-        return TOO_NOISY if self.having("unclear") or is_thin else PASS
+        return TOO_NOISY if self.having("unclear") or is_thin or self.has_two_speeds else PASS
 
 
 def check_fleet(fleet: Fleet, threshold_percent: float) -> Checked:
@@ -69,32 +80,79 @@ def check_fleet(fleet: Fleet, threshold_percent: float) -> Checked:
     judgements: dict[str, Judgement] = {}
     by_gpus: list[Named] = []
     notes = [*fleet.notes]
+    doubted: set[Part] = set()
     for group in compared:
-        times = {unit.part.name: unit.times for unit in group.units}
-        judgement = judge(times, threshold_percent, tests, fleet.least_runs)
-        on_nodes = {
-            node: [judgement.units[name] for name in names]
-            for node, names in _shared_nodes(group).items()
-        }
-        found = judged_rows(group, judgement, fleet.least_runs)
-        ratios = slow_nodes(on_nodes, threshold_percent, tests, fleet.least_runs)
-        by_gpus += named_by_gpus(found, ratios)
-        notes += [] if fleet.models_known else _two_speeds(group, judgement, threshold_percent)
+        judgement, found, named = _judged(group, threshold_percent, tests, fleet.least_runs)
+        while group.may_be_mixed:
+            slow = {row.part.nodes[0] for row in found if row.standing == "slow"}
+            slow |= {node.part.name for node in named}
+            other = second_speed(group, judgement, slow, threshold_percent)
+            rest = [unit for unit in group.units if unit.part not in other.parts]
+            if not other.is_common or len(rest) < 2:
+                doubted |= other.parts
+                break
+            apart = (row for row in found if row.part in other.parts)
+            rows += [
+                replace(row, standing="not compared", reason=OTHER_SPEED, causes=())
+                for row in apart
+            ]
+            group = replace(group, units=rest)
+            judgement, found, named = _judged(group, threshold_percent, tests, fleet.least_runs)
+        by_gpus += named
         notes += _disturbed(group)
         judgements[group.name] = judgement
         rows += found
     nodes, units, remarks = blame(rows, by_gpus)
-    if once := [unit.part.name for unit in units if unit.ratio.n == 1]:
-        remarks.append(f"These have only one run, so confirm them first: {some_of(once, 8)}.")
     remarks += _doubtful_nodes(rows, nodes, threshold_percent)
-    return Checked(fleet, threshold_percent, judgements, rows, nodes, units, notes + remarks)
+    spared = _spared([*nodes, *units], rows, doubted, threshold_percent)
+    return Checked(
+        fleet, threshold_percent, judgements, rows, nodes, units, spared, notes + remarks
+    )
+
+
+def _judged(
+    group: Group, threshold_percent: float, tests: int, least_runs: int
+) -> tuple[Judgement, list[Row], list[Named]]:
+    """With its rows, and the nodes on which most GPUs are slow."""
+    times = {unit.part.name: unit.times for unit in group.units}
+    judgement = judge(times, threshold_percent, tests, least_runs)
+    on_nodes = {
+        node: [judgement.units[name] for name in names]
+        for node, names in _shared_nodes(group).items()
+    }
+    rows = judged_rows(group, judgement, least_runs)
+    ratios = slow_nodes(on_nodes, threshold_percent, tests, least_runs)
+    return judgement, rows, list(named_by_gpus(rows, ratios))
+
+
+def _spared(
+    named: list[Named], rows: list[Row], doubted: set[Part], threshold_percent: float
+) -> dict[str, str]:
+    """The hosts that were slow and may yet be healthy, each with the reason."""
+    limit = 1 + threshold_percent / 100
+    timed = [(row, row.ratio) for row in rows if row.ratio]
+    on_host = grouped((host, (row, ratio)) for row, ratio in timed for host in row.part.nodes)
+    spared = {}
+    for host, own in grouped((n.part.nodes[0], n) for n in named if n.part.kind != "link").items():
+        groups = {each.group for each in own}
+        units = [(row, ratio) for row, ratio in on_host[host] if row.group in groups]
+        behind = [(row, ratio) for row, ratio in units if ratio.value > limit]
+        slow = [(row, ratio) for row, ratio in behind if row.standing == "slow"] or behind
+        if all(row.part in doubted for row, _ in slow):
+            spared[host] = OTHER_SPEED
+        elif all(ratio.n == 1 for _, ratio in slow) and not len(behind) == len(units) > 1:
+            spared[host] = _ONE_RUN
+    return spared
 
 
 def _doubtful_nodes(rows: list[Row], named: list[Named], threshold_percent: float) -> list[str]:
     """They just miss being named, and an operator would look at them next."""
     limit = 1 + threshold_percent / 100
     gpus = grouped(
-        ((row.part.nodes[0], row.group), row.standing != "ok" and row.ratio.value > limit)
+        (
+            (row.part.nodes[0], row.group),
+            row.standing in ("slow", "unclear") and row.ratio.value > limit,
+        )
         for row in rows
         if row.part.kind == "gpu" and row.ratio
     )
@@ -116,17 +174,3 @@ def _shared_nodes(group: Group) -> dict[str, list[str]]:
     gpus = (unit.part for unit in group.units if unit.part.kind == "gpu")
     by_node = grouped((part.nodes[0], part.name) for part in gpus)
     return {node: names for node, names in by_node.items() if len(names) > 1}
-
-
-def _two_speeds(group: Group, judgement: Judgement, threshold_percent: float) -> list[str]:
-    units, far = judgement.units.values(), 1 + 2 * threshold_percent / 100
-    slow = sum(unit.verdict == "slow" for unit in units)
-    fast = sum(bool(unit.ratio.high and unit.ratio.high < 1 / far) for unit in units)
-    if max(slow, fast) < max(2, _MANY_SHARE * len(units)):
-        return []
-    side = f"{slow} of {len(units)} units are far slower" if slow > fast else ""
-    side = side or f"{fast} of {len(units)} units are far faster"
-    return [
-        f"In {group.name}, {side} than the median. If they are another GPU model, name the "
-        "column that tells models apart with --model."
-    ]

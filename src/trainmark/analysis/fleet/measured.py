@@ -34,6 +34,7 @@ class Group:
 
     name: str
     units: list[Measured]
+    may_be_mixed: bool = False  # nothing says that all its cards are of one model
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from trainmark.analysis.fleet.measured import Fleet
 from trainmark.analysis.labels import one_line
 from trainmark.report.fleet.files import all_notes, exclude_txt, fleet_json, units_csv
 from trainmark.report.fleet.page import fleet_html
-from trainmark.report.fleet.words import KIND_WORDS, conclusion, group_lines, left_out
+from trainmark.report.fleet.words import KIND_WORDS, conclusion, group_lines, left_out, spared
 from trainmark.report.verdict_folder import write_folder
 from trainmark.stats.rounding import with_interval
 
@@ -52,6 +52,7 @@ def _text(checked: Checked, into: Path) -> str:
     if unclear[_MOST_UNCLEAR:]:
         lines.append(f"The page lists {len(unclear) - _MOST_UNCLEAR} more that are too noisy.")
     lines += [f"{some_of(names, 8)}. {reason}" for reason, names in left_out(checked).items()]
+    lines += spared(checked)
     lines += [""] if lines[-1] else []
     lines += [conclusion(checked), f"Page: {into / 'fleet.html'}"]
     if exclude_txt(checked):

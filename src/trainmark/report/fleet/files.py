@@ -46,6 +46,10 @@ def fleet_json(checked: Checked) -> str:
         "not_compared": [_row(row) for row in checked.having("not compared")],
         "ok_units": len(checked.having("ok")),
         "exclude": hosts(checked),
+        "not_excluded": [
+            {"name": host, "reason": checked.spared[host]}
+            for host in sorted(checked.spared, key=natural)
+        ],
         "groups": [
             {
                 "name": name,

@@ -10,7 +10,7 @@ from trainmark.analysis.fleet.measured import natural
 from trainmark.analysis.fleet.rows import Row
 from trainmark.analysis.grouping import grouped
 from trainmark.report.fleet.files import all_notes, hosts
-from trainmark.report.fleet.words import KIND_WORDS, conclusion, group_lines, left_out
+from trainmark.report.fleet.words import KIND_WORDS, conclusion, group_lines, left_out, spared
 from trainmark.stats.rounding import with_interval
 
 
@@ -33,6 +33,7 @@ def fleet_html(checked: Checked) -> str:
         kinds=KIND_WORDS,
         hosts=hosts(checked),
         left_out=left_out(checked),
+        spared=spared(checked),
         nodes=_map(checked),
         slow_nodes={node.part.name for node in checked.slow_nodes},
         notes=[*group_lines(checked), *all_notes(checked)],
@@ -52,7 +53,7 @@ def _map(checked: Checked) -> dict[str, dict[str, list[Square]]]:
 
 def _square(row: Row, checked: Checked) -> Square:
     title = f"{row.part.name}: {row.standing}"
-    if row.ratio is None:
+    if row.ratio is None or row.standing == "not compared":
         return Square("absent", "\N{EN DASH}", f"{title}. {row.reason}")
     percent = round(100 * (row.ratio.value - 1))
     text = f"{percent:+d}" if percent else "0"

@@ -1,6 +1,7 @@
 """The sentences that the terminal and the page share."""
 
 from trainmark.analysis.comparison import PASS, REGRESSION
+from trainmark.analysis.findings import some_of
 from trainmark.analysis.fleet.check import Checked
 from trainmark.analysis.fleet.measured import natural
 from trainmark.analysis.grouping import grouped
@@ -20,6 +21,8 @@ def conclusion(checked: Checked) -> str:
         said += f" Too noisy to tell: {counted(unclear, 'more unit')}." if unclear else ""
     elif checked.exit_status == PASS:
         said = f"None of the {len(checked.having('ok')):,} units that were compared is slow."
+    elif checked.has_two_speeds:
+        said = "Cannot tell: there are two speeds. Add --model COL or --same-model."
     elif unclear:
         said = (
             f"Too noisy to tell for {unclear} of {len(checked.worst)} units. Measure them again, "
@@ -42,15 +45,20 @@ def left_out(checked: Checked) -> dict[str, list[str]]:
     return grouped((f"{row.standing.capitalize()}: {row.reason}", row.part.name) for row in rows)
 
 
+def spared(checked: Checked) -> list[str]:
+    hosts = grouped((checked.spared[host], host) for host in sorted(checked.spared, key=natural))
+    return [f"Not excluded: {some_of(names, 8)}. {reason}" for reason, names in hosts.items()]
+
+
 def group_lines(checked: Checked) -> list[str]:
     lines = []
     fleet = checked.fleet
     for group in fleet.groups:
         if (judgement := checked.judgements.get(group.name)) is None:
             continue
-        centre = "the faster one's" if len(group.units) == 2 else "the median"
+        centre = "the faster one's" if len(judgement.units) == 2 else "the median"
         line = (
-            f"In {group.name}, {len(group.units):,} units were compared, and {centre} "
+            f"In {group.name}, {len(judgement.units):,} units were compared, and {centre} "
             f"{fleet.measure} is {rounded(fleet.as_given(judgement.centre))}."
         )
         if speeds := sorted(filter(None, (unit.bus_gb_per_s for unit in group.units))):

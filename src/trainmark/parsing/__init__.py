@@ -1,0 +1,1 @@
+"""Tables, numbers and JSON in text, for datasets, imported histories and fleets alike."""
