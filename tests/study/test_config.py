@@ -34,9 +34,8 @@ studies:
         CLEAN + "    exclude:\n",
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
         CLEAN.encode("utf-32"),
-        ("# café\n" + CLEAN).encode("cp1252"),
+        ("# café\n" + CLEAN).encode(),
     ],
 )
 def test_a_config_as_people_type_it_gives_the_same_runs(resolve, typed):
@@ -96,3 +95,8 @@ def test_the_reference_explains_every_key():
     keys = {key for part in parts for key in part.get("properties", ())}
     assert {"run", "drop_after", "mem_mb"} <= keys
     assert {key for key in keys if not re.search(rf"`(\w+\.)?{key}`", reference)} == set()
+
+
+def test_a_config_that_is_not_unicode_is_refused_at_its_line(resolve):
+    with pytest.raises(UserError, match=r"\.yaml: line 2 is not valid UTF-8"):
+        resolve(f"\n# café\n{CLEAN}".encode("cp1252"))
