@@ -15,16 +15,13 @@ fast a network trains, not how well.
 """
 
 import argparse
-import json
 import os
 import platform
 import signal
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import get_args
@@ -33,85 +30,17 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / "src"), str(ROOT)]
 
 from benchmarks import gpu_check_packages as packages  # noqa: E402
-from benchmarks.gpu_check_paths import (  # noqa: E402
-    PATHS,
-    SOURCES,
-    Record,
-    Trial,
-    problems,
-    spec_of,
-    why_not,
-)
+from benchmarks.gpu_check_paths import PATHS, Trial, spec_of, why_not  # noqa: E402
+from benchmarks.gpu_check_series import try_path  # noqa: E402
+from benchmarks.gpu_check_workers import Bench  # noqa: E402
 from trainmark.machine.gpus import find_gpus, idlest, too_old  # noqa: E402
 from trainmark.machine.software import host_build  # noqa: E402
 from trainmark.spec.cell import Framework  # noqa: E402
-from trainmark.spec.files import write_atomically  # noqa: E402
-from trainmark.spec.job import Job  # noqa: E402
-from trainmark.spec.paths import RunFolder, StudyFolder  # noqa: E402
-from trainmark.spec.run import DataSpec, RunSpec  # noqa: E402
+from trainmark.spec.run import RunSpec  # noqa: E402
 
-BUDGET_S = 525
+BUDGET_S = 1800
 NATIVE = [name for name, trial in PATHS.items() if trial.native]
-LONGEST_RUN = 0.3  # of all the time, so that a run that hangs leaves some for the others
-
-
-@dataclass(frozen=True)
-class Bench:
-    scratch: Path
-    environment: dict[str, str]  # of a worker
-
-    @property
-    def study(self) -> StudyFolder:
-        return StudyFolder(self.scratch / "gpu-check")
-
-    def train(self, trial: Trial, spec: RunSpec, seconds: float) -> Record:
-        run, source = RunFolder(self.scratch / spec.key), self.scratch / "network.py"
-        source.write_text(SOURCES.get(trial.network, ""))
-        job = Job(
-            spec,
-            str(self.random_data(spec.data, trial.inputs)),
-            str(run.root),
-            str(source),
-            measure_ceiling=True,
-            device_data_mb=0 if trial.streamed else None,
-        )
-        write_atomically(run.root / "job.json", job.to_json())
-        self.study.logs.mkdir(parents=True, exist_ok=True)
-        worker = [sys.executable, "-P", "-m", "trainmark.worker", run.root / "job.json"]
-        with (self.study.logs / f"{spec.key}-0.log").open("w") as log:
-            try:
-                subprocess.run(
-                    worker, env=self.environment, stdout=log, stderr=log, timeout=seconds
-                )
-            except subprocess.TimeoutExpired:
-                return {"status": "timeout", "reason": f"It was stopped after {seconds:.0f} s."}
-        if not run.draft.exists():
-            return {"status": "failed", "reason": "The worker left no record."}
-        record: Record = json.loads(text := run.draft.read_text())
-        write_atomically(self.study.runs / spec.key / f"0-{record['id']}.json", text)
-        return record
-
-    def random_data(self, data: DataSpec, dtype: str) -> Path:
-        import numpy as np  # which may only now be installed
-
-        folder, random = self.scratch / data.digest, np.random.RandomState(0)
-        if not folder.exists():
-            folder.mkdir()
-            for split, count in (("train", data.train_samples), ("test", data.test_samples)):
-                x = random.randint(256, size=(count, *data.input_shape))
-                np.save(
-                    folder / f"x_{split}.npy", (x / 255 if "float" in dtype else x).astype(dtype)
-                )
-                np.save(folder / f"y_{split}.npy", random.randint(10, size=count, dtype=np.int32))
-        return folder
-
-    def publish(self, results: dict[str, str], out: Path) -> None:
-        """The archive is whole at every moment, so that a kill loses only the run in progress."""
-        write_atomically(self.study.root / "paths.json", json.dumps(results, indent=2) + "\n")
-        partial = out.with_name(f".{out.name}.partial")
-        with tarfile.open(partial, "w:gz") as archive:
-            archive.add(self.study.root, self.study.root.name)
-        partial.replace(out)
+LONGEST_PATH = 0.3  # of all the time, so that one that hangs leaves some for the others
 
 
 def claim_gpus(frameworks: list[Framework]) -> list[str]:
@@ -136,7 +65,9 @@ def chosen_runs(options: argparse.Namespace, devices: int) -> dict[str, tuple[Tr
             if reason := why_not(trial, spec):
                 if framework == "torch" or not trial.native:
                     print(f"{name}, {framework}: does not apply. {reason}", flush=True)
-            elif (trial.streamed, spec) not in ((t.streamed, s) for t, s in runs.values()):
+            elif (trial.streamed, trial.series, spec) not in (
+                (t.streamed, t.series, s) for t, s in runs.values()
+            ):
                 runs[f"{name}, {framework}"] = (trial, spec)
     return runs
 
@@ -153,13 +84,12 @@ def check(options: argparse.Namespace, scratch: Path) -> int:
     results, passed = dict.fromkeys(runs, "not reached"), 0
     bench.publish(results, options.out)
     for name, (trial, spec) in runs.items():
-        if (left_s := deadline - (started := time.monotonic())) > 0:
-            record = bench.train(trial, spec, min(left_s, LONGEST_RUN * options.seconds))
-            found = [f"PROBLEM {problem}" for problem in problems(trial, spec, record)]
-            outcome = (
-                f"{record['status']} in {time.monotonic() - started:.0f} s. {record['reason']}"
-            )
-            results[name], passed = "\n  ".join([outcome.strip(), *found]), passed + (not found)
+        if (started := time.monotonic()) < deadline:
+            bench.deadline = min(deadline, started + LONGEST_PATH * options.seconds)
+            status, remark, found = try_path(bench, trial, spec)
+            outcome = f"{status} in {time.monotonic() - started:.0f} s. {remark}".strip()
+            results[name] = "\n  ".join([outcome, *(f"PROBLEM {problem}" for problem in found)])
+            passed += not found
             bench.publish(results, options.out)
         print(f"{name}: {results[name]}", flush=True)
     print(f"{passed} of {len(runs)} paths passed. Records and logs: {options.out}")

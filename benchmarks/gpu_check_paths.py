@@ -52,6 +52,27 @@ class AttentionBlock(nn.Module):
 def build(shape, vocabulary, width):
     return Decoder(vocabulary, width)
 """
+# Its experts are one grouped product, which autocast leaves alone, as transformers' are.
+EXPERTS = "experts"
+EXPERTS_SOURCE = """
+import torch
+from torch import nn
+class Mixture(nn.Module):
+    def __init__(self, vocabulary, width, casts):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary)
+        self.router, self.casts = nn.Linear(width, 4), casts
+        self.experts = nn.Parameter(torch.randn(4, width, width) / width)
+    def forward(self, ids):
+        x = self.embed(ids).flatten(0, 1)
+        share, chosen = self.router(x).softmax(1).max(1)
+        order, ends = chosen.argsort(), chosen.bincount(minlength=4).cumsum(0).int()
+        dtype = torch.bfloat16 if self.casts else torch.float32
+        y = torch._grouped_mm(x[order].to(dtype), self.experts.to(dtype), ends)
+        return self.head(y[order.argsort()] * share[:, None]).unflatten(0, ids.shape)
+def build(shape, vocabulary, width, casts):
+    return Mixture(vocabulary, width, casts)
+"""
 SCRIPT = "script"
 SCRIPT_SOURCE = """
 import itertools, sys, torch
@@ -61,7 +82,7 @@ model = torch.nn.Linear(512, 512, device=device)
 for batch in timed(itertools.repeat(torch.rand(int(sys.argv[1]), 512))):
     model(batch.to(device)).square().mean().backward()
 """
-SOURCES = {TOO_LARGE: TOO_LARGE_SOURCE, DECODER: DECODER_SOURCE, SCRIPT: SCRIPT_SOURCE}
+SOURCES = {TOO_LARGE: TOO_LARGE_SOURCE, DECODER: DECODER_SOURCE, EXPERTS: EXPERTS_SOURCE}
 # A sample's shape, by the type of the input: images, sequences and tokens.
 SHAPES: dict[Kind, dict[str, tuple[int, ...]]] = {
     "gpu": {"uint8": (32, 32, 3), "float32": (50, 128), "int32": (64,)},
@@ -81,10 +102,16 @@ class Trial:
     status: str = "ok"
     native: bool = False  # PyTorch with no Keras
     memory_mb: int | None = None
+    series: str | None = None  # the function in gpu_check_series.py that runs and compares several
 
 
 def _decoder(**axes: Any) -> Trial:
     return Trial(DECODER, "int32", axes, native=True)
+
+
+def _experts(casts: bool, status: str) -> Trial:
+    axes = {"precision": "mixed_bfloat16"}
+    return Trial(EXPERTS, "int32", axes, {"casts": casts}, status=status, native=True)
 
 
 # The most telling first, in case time runs out.
@@ -95,6 +122,8 @@ PATHS = {
     "native-ddp": replace(_decoder(strategy="mirrored", accumulate=2), several=True),
     "native-fsdp": replace(_decoder(strategy="fsdp", checkpointing=True), several=True),
     "script": Trial(SCRIPT, native=True),
+    "native-turns": Trial("cnn10", native=True, series="in_turns"),
+    "native-experts": _experts(True, "ok"),
     "oom": Trial(TOO_LARGE, status="oom"),
     "cudnn-lstm": Trial("lstm-small", "float32", {"rnn_kernel": "cudnn"}),
     "replicas": Trial("mnist-cnn", several=True),
@@ -111,12 +140,19 @@ PATHS = {
     "replicas-jit": Trial("mnist-cnn", axes={"jit": True}, several=True),
     "mirrored": Trial("gru", "float32", {"strategy": "mirrored"}),
     "native-float16": _decoder(precision="mixed_float16"),
-    "native-streamed": Trial("mlp", native=True, streamed=True),
+    "native-streamed": Trial("cnn10", native=True, streamed=True, series="streamed"),
     "native-lstm": Trial("lstm-small", "float32", {"rnn_kernel": "cudnn"}, native=True),
     "native-capped": Trial("wrn-28-10", native=True, memory_mb=256, status="oom"),
-    "native-jit": _decoder(jit=True),
-    "native-graphs": _decoder(jit=True, compile_mode="reduce-overhead"),
+    "native-float32-experts": _experts(False, "invalid"),
+    "native-jit": replace(_decoder(jit=True, precision="mixed_bfloat16"), series="compiled_twice"),
+    "native-graphs": replace(
+        _decoder(jit=True, precision="mixed_bfloat16", compile_mode="reduce-overhead"),
+        series="graphed",
+    ),
     "all-reduce": Trial(ALL_REDUCE, several=True, native=True),
+    "memory-bound": Trial("mlp", "float32", args={"units": 32768}, native=True, series="busy"),
+    "native-max": Trial("mlp", args={"units": 32768}, native=True, series="largest_batch"),
+    "turns": Trial("cnn10", series="in_turns"),
 }
 
 
@@ -134,9 +170,9 @@ def spec_of(trial: Trial, framework: Framework, kind: Kind, devices: int) -> Run
         # network, since a host would grant a smaller request and then swap.
         batch = samples
         network = NetworkSpec(function="build", args={"times": 64 if on_gpu else 2**15})
-    if trial.network == DECODER:
-        width = {"width": 512 if on_gpu else 16}
-        network = NetworkSpec(function="build", args=width, task="causal-lm", metric="loss")
+    if trial.network in (DECODER, EXPERTS):
+        args = {"width": 512 if on_gpu else 64} | trial.args
+        network = NetworkSpec(function="build", args=args, task="causal-lm", metric="loss")
         optimizer = Optimizer("adamw", 0.001, weight_decay=0.1, clip_norm=1.0, warmup_steps=10)
     if trial.network == SCRIPT:
         network = NetworkSpec(command=(sys.executable, "-c", SCRIPT_SOURCE, "{batch}"))
@@ -146,6 +182,7 @@ def spec_of(trial: Trial, framework: Framework, kind: Kind, devices: int) -> Run
     cell = Cell(trial.network, device, batch, framework, **trial.axes)
     cell = replace(cell, jit=cell.jit or always_compiles(framework, kind))
     training = Training(optimizer, seconds=1.5 if on_gpu else 0.3)
+    training = replace(training, device_data_mb=0) if trial.streamed else training
     shape = Shape(kind, replicas, memory_mb=trial.memory_mb)
     network = replace(network, native=trial.native)
     return RunSpec(cell, shape, data, training, network, rehearsal=not on_gpu)
@@ -164,11 +201,19 @@ def why_not(trial: Trial, spec: RunSpec) -> str | None:
     return unsupported_reason(spec)
 
 
+def step_seconds(record: Record) -> float:
+    return float(sum(record["timing"]["window_s"]) / sum(record["timing"]["window_steps"]))
+
+
 def problems(trial: Trial, spec: RunSpec, record: Record) -> Iterator[str]:
     # Only the worker finds that a card lacks a type, as a V100 lacks bfloat16.
     lacks = record["status"] == "unsupported" and "compute capability" in record["reason"]
     if record["status"] != trial.status and not lacks:
         yield f"expected {trial.status}"
+    if record["status"] == trial.status == "invalid" and "ran in float32" not in record["reason"]:
+        yield "expected the experts' type as the reason"
+    if hosts := record.get("open_to_the_network"):
+        yield f"sockets: it listened on {', '.join(hosts)}"
     if record["status"] == "ok" and trial.native:
         yield from _native_problems(trial, spec, record["evidence"])
     if record["status"] == "ok" and spec.data != NO_DATA:
@@ -225,6 +270,10 @@ def _cost_problems(spec: RunSpec, cost: Record, timing: Record) -> Iterator[str]
     memory_mb = cost["device_memory_mb" if spec.shape.kind == "gpu" else "host_memory_mb"]
     if not _is_opaque(spec) and (memory_mb or 0) < 4 * cost["parameters"] / 2**20:
         yield "memory: the peak is unknown, or less than the weights"
+    if spec.cell.network == EXPERTS:  # a product forward and two backward, for each token
+        least = 6 * spec.network.args["width"] ** 2 * (spec.data.input_shape[0] - 1)
+        if (cost["training_flops"] or 0) < least:
+            yield f"FLOPs: {cost['training_flops']} leave out the experts' {least}"
     if cost["energy_j"] is not None:
         watts = cost["energy_j"] / sum(timing["window_s"]) / (spec.shape.replicas or 1)
         if not 10 < watts < 1500:
