@@ -62,13 +62,15 @@ class Mixture(nn.Module):
         super().__init__()
         self.embed, self.head = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary)
         self.router, self.casts = nn.Linear(width, 4), casts
-        self.experts = nn.Parameter(torch.randn(4, width, width) / width)
+        self.up = nn.Parameter(torch.randn(4, width, 4 * width) / width)
+        self.down = nn.Parameter(torch.randn(4, 4 * width, width) / width)
     def forward(self, ids):
         x = self.embed(ids).flatten(0, 1)
         share, chosen = self.router(x).softmax(1).max(1)
         order, ends = chosen.argsort(), chosen.bincount(minlength=4).cumsum(0).int()
         dtype = torch.bfloat16 if self.casts else torch.float32
-        y = torch._grouped_mm(x[order].to(dtype), self.experts.to(dtype), ends)
+        y = torch._grouped_mm(x[order].to(dtype), self.up.to(dtype), ends)
+        y = torch._grouped_mm(y.relu(), self.down.to(dtype), ends)
         return self.head(y[order.argsort()] * share[:, None]).unflatten(0, ids.shape)
 def build(shape, vocabulary, width, casts):
     return Mixture(vocabulary, width, casts)
@@ -270,8 +272,8 @@ def _cost_problems(spec: RunSpec, cost: Record, timing: Record) -> Iterator[str]
     memory_mb = cost["device_memory_mb" if spec.shape.kind == "gpu" else "host_memory_mb"]
     if not _is_opaque(spec) and (memory_mb or 0) < 4 * cost["parameters"] / 2**20:
         yield "memory: the peak is unknown, or less than the weights"
-    if spec.cell.network == EXPERTS:  # a product forward and two backward, for each token
-        least = 6 * spec.network.args["width"] ** 2 * (spec.data.input_shape[0] - 1)
+    if spec.cell.network == EXPERTS:  # each product once forward and twice backward
+        least = 6 * 8 * spec.network.args["width"] ** 2 * (spec.data.input_shape[0] - 1)
         if (cost["training_flops"] or 0) < least:
             yield f"FLOPs: {cost['training_flops']} leave out the experts' {least}"
     if cost["energy_j"] is not None:

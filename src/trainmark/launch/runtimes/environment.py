@@ -14,7 +14,7 @@ _ALWAYS = (
     *("OMP_NUM_THREADS", "SLURMD_NODENAME", "GLOO_SOCKET_IFNAME"),
     # A user who has told the hub's libraries to stay off the network means the worker's too.
     *("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_DISABLE_*"),
-    *("DISABLE_TELEMETRY", "DO_NOT_TRACK"),
+    *("DISABLE_TELEMETRY", "DO_NOT_TRACK", "USE_HUB_KERNELS"),
 )
 # A site sets these so that its devices and interconnect work at all.
 _BY_KIND = {

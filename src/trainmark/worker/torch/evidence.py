@@ -37,11 +37,13 @@ def cuda_graphs(place: Place) -> bool | None:
 def of_the_ranks(trainer: Trainer, known: Evidence) -> Evidence:
     place, parameters = trainer.place, trainer.step.parameters
     held = sum(map(state.held_here, parameters)) / sum(each.numel() for each in parameters)
-    types = Counter(str(each.dtype).removeprefix("torch.") for each in parameters)
+    types: Counter[str] = Counter()
+    for each in trainer.objective.model.parameters():  # frozen ones too
+        types[str(each.dtype).removeprefix("torch.")] += each.numel()
     known = replace(
         known,
         parameter_shares=[round(float(share), 3) for share in place.gathered([held])[:, 0]],
-        parameter_type=types.most_common(1)[0][0],
+        parameter_type="+".join(name for name, _ in types.most_common()),
         replica_masks="none",
     )
     if place.size == 1:
