@@ -96,6 +96,21 @@ def test_models_are_compared_apart_and_a_lone_one_is_listed(verdict):
     assert names(found, "not_compared") == ["c:gpu0"]
 
 
+def test_links_to_older_cards_and_smaller_nodes_are_compared_apart(verdict):
+    def machine(node):
+        return Machine("Old GPU" if node == "n5" else "New GPU")
+
+    def whole(node, count):
+        made = runs(node, ms=10 * count, of="nodes", machine=machine(node))
+        shape = replace(made[0].spec.shape, replicas=count)
+        return [replace(record, spec=replace(record.spec, shape=shape)) for record in made]
+
+    paired = [replace(r, machine=machine("n0")) for r in links(lambda pair: "n5" in pair)]
+    nodes = [record for node in NODES for record in whole(node, 8 if node == "n1" else 4)]
+    found = verdict([*paired, *nodes])
+    assert (found["exit_status"], found["exclude"]) == (0, [])
+
+
 def test_one_run_is_not_enough_to_name_a_unit(verdict):
     found = verdict([*gpus(), *runs("n9", 0, 30, count=1)])
     assert (found["exit_status"], names(found, "unclear")) == (3, ["n9:gpu0"])

@@ -42,14 +42,19 @@ def study_fleet(folder: StudyFolder) -> Fleet:
     ]
     # Among links that use a faster network, one that fell back to TCP is rightly found slow.
     faster = {work for work, _, run in finished if _network(run) not in ("", _TCP)}
+    on_node = grouped(
+        ((part.nodes[0], run.record.spec.shape.kind), run.record.machine.hardware)
+        for _, part, run in finished
+        if part.kind != "link"
+    )
     timed = grouped(
-        ((work, run.record.machine.hardware, part), run)
+        ((work, _hardware(part, run, on_node), part), run)
         for work, part, run in finished
         if work in faster or not _may_have_missed_infiniband(run)
     )
-    models = {hardware for _, hardware, _ in timed}
+    models = grouped((work, hardware) for work, hardware, _ in timed)
     groups = grouped(
-        (f"{work} on {hardware}" if len(models) > 1 else work, _measured(part, runs))
+        (f"{work} on {hardware}" if len(set(models[work])) > 1 else work, _measured(part, runs))
         for (work, hardware, part), runs in timed.items()
     )
     done = {(work, part) for work, _, part in timed}
@@ -67,7 +72,6 @@ def study_fleet(folder: StudyFolder) -> Fleet:
         results.manifest.name,
         [Group(name, units) for name, units in groups.items()],
         "step_ms",
-        models_known=True,
         least_runs=_LEAST_RUNS,
         missing=list(missing.values()),
         notes=notes,
@@ -88,6 +92,17 @@ def _place(row: CellRuns) -> tuple[str, Part] | None:
     return replace(row.cell, device=unit.of).name, part
 
 
+def _hardware(part: Part, run: Run, on_node: Mapping[tuple[str, str], list[str | None]]) -> str:
+    """A record names only its first card, and work on several goes at the pace of the slowest."""
+    shape, machine = run.record.spec.shape, run.record.machine
+    nodes = () if part.kind == "gpu" else part.nodes
+    others = (model for node in nodes for model in on_node.get((node, shape.kind), []))
+    models = " and ".join(sorted({model or "unknown" for model in (machine.hardware, *others)}))
+    count = f"{shape.total_replicas} x " if (shape.total_replicas or 1) > 1 else ""
+    threads = f", {machine.threads} threads" if shape.kind == "cpu" and machine.threads else ""
+    return f"{count}{models}{threads}"
+
+
 def _network(run: Run) -> str:
     """That which NCCL used between nodes, if it is known."""
     transport = run.record.evidence.transport if run.record.evidence else None
@@ -99,7 +114,7 @@ def _may_have_missed_infiniband(run: Run) -> bool:
     return _network(run) == _TCP and infiniband not in ("none", "declined")
 
 
-def _notes_on_networks(timed: Mapping[tuple[str, str | None, Part], list[Run]]) -> Iterator[str]:
+def _notes_on_networks(timed: Mapping[tuple[str, str, Part], list[Run]]) -> Iterator[str]:
     links = grouped(
         (_network(run), part.name)
         for (_, _, part), runs in timed.items()

@@ -109,4 +109,7 @@ def _requirements(config: Config) -> str:
     path = Path(config.images.requirements).expanduser().absolute()
     if not path.is_file():
         raise UserError(f"images.requirements: there is no file {path}. Correct the path.")
-    return decode_text(path.read_bytes())
+    try:
+        return decode_text(path.read_bytes())
+    except UserError as error:
+        raise UserError(f"images.requirements: {path}: {error}") from error
