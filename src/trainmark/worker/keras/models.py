@@ -13,7 +13,10 @@ from trainmark.networks.catalog import BUILTIN
 from trainmark.spec.errors import UserError, suggestion
 from trainmark.spec.run import RunSpec
 from trainmark.worker.keras.rnn_kernels import set_kernel
+from trainmark.worker.outcomes import cause_in
 from trainmark.worker.users_code import users_module
+
+_IMAGENET_CLASSES = 1000
 
 
 @dataclass(frozen=True)
@@ -21,23 +24,25 @@ class Network:
     model: keras.Model
     module: ModuleType | None = None  # where a named loss or metric is looked for first
     default_loss: str | None = None
+    wants_raw_pixels: bool = False  # if that is known without a trial
 
 
 def every_layer(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
-def load_network(spec: RunSpec, source: str | None) -> Network:
+def load_network(spec: RunSpec, source: str | None, pixels: bool = False) -> Network:
+    """`pixels` is whether the samples are bytes."""
     network, shape, classes = spec.network, spec.data.input_shape, spec.data.classes
     if network.saved:
-        return Network(_saved(str(source), spec.training.optimizer.name == "model"))
+        return Network(_saved(str(source), spec))
     if network.application:
-        return Network(_application(network.application, shape, classes, network.args))
+        return _application(network.application, spec, pixels)
     if network.function:
         module_name, _, function = network.function.rpartition(":")
         module = users_module(Path(str(source)), module_name)
         built = getattr(module, function)(shape, classes, **network.args)
-        return Network(_as_keras_model(built, function), module)
+        return Network(_as_keras_model(built, function, spec), module)
     builtin = BUILTIN[network.builtin or spec.cell.network]
     module = importlib.import_module(f"trainmark.networks.{builtin.module}")
     return Network(
@@ -45,30 +50,70 @@ def load_network(spec: RunSpec, source: str | None) -> Network:
     )
 
 
-def _saved(path: str, with_optimizer: bool) -> keras.Model:
-    model = keras.saving.load_model(path, compile=with_optimizer, safe_mode=True)
+def _saved(path: str, spec: RunSpec) -> keras.Model:
+    try:
+        model = keras.saving.load_model(path, safe_mode=True)
+    except (TypeError, ValueError) as error:
+        model = keras.saving.load_model(path, compile=False, safe_mode=True)
+        if not spec.network.loss:
+            raise UserError(
+                f"{Path(path).name} was compiled with code that the file does not hold. Name the "
+                "network's `loss`, or load the file in a function of your own, with its "
+                f"custom_objects. ({cause_in(str(error))[:80]})"
+            ) from error
     # The file holds the precision that it was saved with; the cell's is the one to measure.
     for layer in every_layer(model):
         layer.dtype_policy = keras.config.dtype_policy()
     return model
 
 
-def _application(
-    name: str, shape: tuple[int, ...], classes: int, args: dict[str, Any]
-) -> keras.Model:
+def _application(name: str, spec: RunSpec, pixels: bool) -> Network:
     known = [name for name in dir(keras.applications) if name[0].isupper()]
     if name not in known:
         raise UserError(f"keras.applications has no '{name}'. {suggestion(name, known)}")
-    defaults = {"weights": None, "input_shape": shape, "classes": classes}
-    return getattr(keras.applications, name)(**defaults | {"classifier_activation": None} | args)
+    build, shape, classes = (
+        getattr(keras.applications, name),
+        spec.data.input_shape,
+        spec.data.classes,
+    )
+    args = {
+        "weights": None,
+        "input_shape": shape,
+        "classes": classes,
+        "classifier_activation": None,
+    }
+    args |= spec.network.args
+    if new_head := args["weights"] == "imagenet" and args["classes"] not in (0, _IMAGENET_CLASSES):
+        args = {"pooling": "avg"} | args | {"include_top": False}
+    model = build(**args)
+    preprocesses = bool(args["weights"]) and pixels and not spec.network.pixels
+    if not (new_head or preprocesses):
+        return Network(model)
+    if preprocesses and not args.get("include_preprocessing", True):
+        raise UserError(
+            f"The weights of {name} need the preprocessing that `include_preprocessing` leaves "
+            "out. Remove that argument, or say with `pixels` what the model should get."
+        )
+    inputs = x = keras.Input(shape)
+    if preprocesses:
+        preprocess = sys.modules[build.__module__].preprocess_input
+        x = keras.layers.Lambda(preprocess, output_shape=shape)(x)
+    x = model(x)
+    if new_head:
+        x = keras.layers.Dense(args["classes"])(keras.layers.Flatten()(x))
+    return Network(keras.Model(inputs, x), wants_raw_pixels=preprocesses)
 
 
-def _as_keras_model(built: Any, function: str) -> keras.Model:
+def _as_keras_model(built: Any, function: str, spec: RunSpec) -> keras.Model:
     if isinstance(built, keras.Model):
         return built
     if keras.backend.backend() == "torch" and isinstance(built, sys.modules["torch"].nn.Module):
-        from trainmark.worker.keras.torch_module import ModuleAsModel
+        from trainmark.worker.keras.torch_module import (
+            ModuleAsModel,
+            refuse_what_keras_cannot_train,
+        )
 
+        refuse_what_keras_cannot_train(built, spec)
         return ModuleAsModel(built)
     raise UserError(
         f"{function}() returned a {type(built).__name__}. It must return a keras.Model, or a "

@@ -57,12 +57,17 @@ def make_optimizer(
         if own is None:
             raise UserError("`optimizer: {name: model}` needs a model that is compiled with one.")
         optimizer = getattr(own, "inner_optimizer", own)
+        # With use_ema, `fit` ends by swapping the averages in, and one run calls it many times.
+        vars(optimizer)["finalize_variable_values"] = lambda variables: None
     elif settings.name == "sgd":
         optimizer = keras.optimizers.SGD(rate, momentum=float(settings.momentum), **clipping)
     elif settings.name == "adam":
         optimizer = keras.optimizers.Adam(rate, **clipping)
     elif settings.name == "adamw":  # with PyTorch's epsilon
         optimizer = keras.optimizers.AdamW(rate, settings.weight_decay, epsilon=1e-8, **clipping)
+        if own is not None:  # what its author keeps from decaying
+            theirs = vars(getattr(own, "inner_optimizer", own))
+            vars(optimizer).update({k: v for k, v in theirs.items() if k.startswith("_exclude_")})
     else:
         optimizer = KeepGradients(rate)
     return keras.optimizers.LossScaleOptimizer(optimizer) if scale_loss else optimizer

@@ -1,5 +1,6 @@
 """What a model says about its own training, which a study must honour or else mention."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,8 +54,7 @@ def refuse_what_cannot_be_honoured(spec: RunSpec, model: keras.Model) -> None:
         raise Unsupported("A stateful recurrent layer keeps one state, so it takes one replica.")
 
 
-def replaced_in(spec: RunSpec, model: keras.Model) -> Iterator[str]:
-    """A warning for each thing that the model was given, and that the study does otherwise."""
+def replaced_optimizer(spec: RunSpec, model: keras.Model) -> Iterator[str]:
     chosen, own = spec.training.optimizer.name, getattr(model, "optimizer", None)
     if own is not None and chosen != "model":
         kind = type(getattr(own, "inner_optimizer", own)).__name__
@@ -62,14 +62,11 @@ def replaced_in(spec: RunSpec, model: keras.Model) -> Iterator[str]:
             f"The model was compiled with {kind}, and is trained with the study's optimizer "
             f"({chosen}) instead. Set `optimizer: {{name: model}}` to use its own."
         )
-    loss = getattr(model, "loss", None)
-    name = loss if isinstance(loss, str) else getattr(loss, "__name__", getattr(loss, "name", None))
-    usual = "crossentropy" in str(name) and "focal" not in str(name)
-    is_kept = name == spec.network.loss or (usual and not spec.network.loss)
-    if loss is not None and (not is_kept or getattr(loss, "label_smoothing", False)):
-        yield (
-            f"The model was compiled with the loss {name or loss}, and is trained with "
-            f"{spec.network.loss or 'plain cross-entropy'} instead. The network's `loss` chooses."
-        )
-    if own_method(model, "test_step"):
-        yield "The model's own test_step is not used: test scores are of its plain outputs."
+
+
+def logs_a_running_mean(model: keras.Model, loss: float) -> bool:
+    """A train_step of the model's own may return the loss of its batch instead."""
+    if not own_method(model, "train_step"):
+        return True
+    means = (each for each in model.metrics if isinstance(each, keras.metrics.Mean))
+    return any(math.isclose(loss, float(mean.result()), rel_tol=1e-6) for mean in means)

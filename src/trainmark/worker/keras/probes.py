@@ -1,7 +1,8 @@
 """Finding out by trial what a model expects and gives, since its code can say it in any way."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import product
 from typing import Any
 
@@ -22,20 +23,58 @@ def as_array(tensor: Any) -> np.ndarray:
     return np.asarray(ops.convert_to_numpy(ops.cast(tensor, "float32")))
 
 
-def stays_within_0_and_1(model: keras.Model, inputs: Any, outputs: np.ndarray) -> bool:
+@contextmanager
+def without_effect(model: keras.Model, weights: list[Any] | None = None) -> Iterator[None]:
+    """A pass inside, even in training mode, changes no statistic and uses up no random number."""
+    values = [(variable, variable.value) for variable in model.variables]
+    values += zip(model.trainable_variables, weights or [], strict=False)
+    with ExitStack() as stack:
+        if keras.backend.backend() == "torch":  # whose modules keep state that Keras does not see
+            torch = sys.modules["torch"]
+            gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+            stack.enter_context(torch.random.fork_rng(gpus))
+            for buffer in model.buffers():
+                stack.callback(buffer.data.copy_, buffer.detach().clone())
+        with keras.StatelessScope(values, collect_losses=True):
+            yield
+
+
+def differentiate(model: keras.Model, loss: Callable[[], Any]) -> None:
+    """A forward and a backward pass that have no effect. JAX only traces them."""
+    backend = keras.backend.backend()
+    library = sys.modules[backend]
+    weights = [ops.convert_to_tensor(variable.value) for variable in model.trainable_variables]
+
+    def at(weights: list[Any]) -> Any:
+        with without_effect(model, weights):
+            return loss()
+
+    if backend == "jax":
+        library.eval_shape(library.grad(at), weights)
+    elif backend == "torch":
+        with without_effect(model):
+            library.autograd.grad(loss(), weights, allow_unused=True)
+    else:
+        with library.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(weights)
+            value = at(weights)
+        tape.gradient(value, weights)
+
+
+def stays_within_0_and_1(model: keras.Model, answer: Callable[[], np.ndarray]) -> bool:
     """Logits can lie there too, until their weights are pushed about."""
 
     def escapes(values: np.ndarray) -> bool:
         return bool(((values < 0) | (values > 1)).any())
 
-    if escapes(outputs):
+    if escapes(answer()):
         return False
     # All of a deep network's weights at once may overflow, which shows nothing.
     every = model.trainable_variables
     biases = [variable for variable in every if variable.name in ("bias", "beta")]
     for variables, sign in product((every[-2:], biases, every), (1, -1)):
         with _pushed(variables, sign):
-            if escapes(as_array(model(inputs, training=False))):
+            if escapes(answer()):
                 return False
     return True
 

@@ -1,18 +1,21 @@
 """A model with its objective and optimizer: what every engine trains, in Keras's own ops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
+from keras import ops, tree
+from keras.src.backend.common import get_keras_mask, set_keras_mask
 
 from trainmark.spec.errors import UserError
 from trainmark.spec.run import RunSpec
+from trainmark.worker.keras.compiled import compile_for_fit
 from trainmark.worker.keras.flops import counting
 from trainmark.worker.keras.initial_weights import drawn_from_numpy
 from trainmark.worker.keras.models import choose_rnn_kernel, every_layer, load_network
-from trainmark.worker.keras.objective import PerSample, choose_objective
+from trainmark.worker.keras.objective import Objective, choose_objective
 from trainmark.worker.keras.optimizers import Rates, follows_a_recipe, make_optimizer
 from trainmark.worker.keras.own_training import (
     carried_states,
@@ -20,9 +23,10 @@ from trainmark.worker.keras.own_training import (
     is_stateful,
     own_step,
     refuse_what_cannot_be_honoured,
-    replaced_in,
+    replaced_optimizer,
 )
-from trainmark.worker.keras.probes import as_array, wants_raw_pixels
+from trainmark.worker.keras.padding import with_mask_input
+from trainmark.worker.keras.probes import differentiate, wants_raw_pixels, without_effect
 
 
 def as_inputs(x: Any, raw: bool = False) -> Any:
@@ -36,9 +40,13 @@ def as_inputs(x: Any, raw: bool = False) -> Any:
 class Task:
     model: keras.Model
     optimizer: keras.Optimizer
-    loss: PerSample
-    metric: PerSample | None
-    forward_flops: int | None
+    in_training: Objective
+    in_testing: Objective  # a model may give logits in one mode, and probabilities in the other
+    test_samples: int = 0
+    adds_loss: bool = False  # that depends on the batch, when it is tested
+    masks_outputs: bool = False
+    forward_flops: int | None = None
+    training_flops: int | None = None
     raw_pixels: bool = False
     warnings: tuple[str, ...] = ()
     keeps_its_rate: bool = False  # as the model's own optimizer does
@@ -56,67 +64,133 @@ class Task:
     def seed_generators(self) -> list[Any]:
         return [seeds for layer in every_layer(self.model) for seeds in layer._seed_generators]
 
-    def scores(self, x: Any, y: Any, training: bool) -> tuple[Any, Any]:
-        """The loss, with any regularizers, and the metric of each sample."""
-        outputs = ops.cast(self.model(as_inputs(x, self.raw_pixels), training=training), "float32")
-        losses = self.loss(y, outputs)
-        for penalty in self.model.losses:
-            losses += ops.sum(ops.cast(penalty, "float32"))
-        return losses, self.metric(y, outputs) if self.metric else ops.zeros_like(losses)
+    def compile(self, jit: bool) -> None:
+        objective = self.in_training
+        compile_for_fit(self.model, self.optimizer, objective.loss, objective.metric, jit)
+
+    def answer(self, x: Any, training: bool) -> tuple[Any, list[Any]]:
+        """The outputs, and what regularizers and `add_loss` add to their loss."""
+        outputs = self.model(as_inputs(x, self.raw_pixels), training=training)
+        return outputs, [ops.sum(ops.cast(each, "float32")) for each in self.model.losses]
 
     def objective(self, x: Any, y: Any, replicas: int = 1) -> tuple[Any, Any]:
         """What to differentiate, and this replica's share of the batch's mean loss and metric.
 
         Replicas' gradients are summed, so each contributes its share of the mean.
         """
-        shares = [ops.mean(values) for values in self.scores(x, y, training=True)]
+        shares = _scores(self.in_training, y, *self.answer(x, training=True))
         if replicas > 1:
             shares = [share / replicas for share in shares]
         return self.optimizer.scale_loss(shares[0]), ops.stack(shares)
 
     def test_totals(self, x: Any, y: Any, real: Any) -> Any:
         """The summed loss and metric of the samples that are `real` rather than padding."""
-        scores = self.scores(x, y, training=False)
-        return ops.stack([ops.sum(ops.where(real, values, 0.0)) for values in scores])
+        outputs, penalties = self.answer(x, training=False)
+        scores = ops.stack(_scores(self.in_testing, y, outputs, penalties))
+        count, rows = ops.sum(ops.cast(real, "float32")), x.shape[0]
+        if last := self.test_samples % rows:  # a loss need not be a mean, so padding is cut off
+            if self.adds_loss:
+                outputs, penalties = self.answer(x[:last], training=False)
+            outputs = tree.map_structure(partial(_first_rows, last), outputs)
+            of_last = ops.stack(_scores(self.in_testing, y[:last], outputs, penalties))
+            scores = ops.where(count < rows, of_last, scores)
+        return ops.where(count > 0, count * scores, 0.0)
 
 
-def build_task(spec: RunSpec, source: str | None, samples: np.ndarray) -> Task:
+def _scores(objective: Objective, y: Any, outputs: Any, penalties: list[Any]) -> list[Any]:
+    metric = objective.metric(y, outputs) if objective.metric else ops.zeros(())
+    return [sum(penalties, objective.loss(y, outputs)), metric]
+
+
+def _first_rows(count: int, outputs: Any) -> Any:
+    """With what Keras has attached to them for its losses."""
+    if not len(outputs.shape):
+        return outputs
+    rows = outputs[:count]
+    if (mask := get_keras_mask(outputs)) is not None:
+        set_keras_mask(rows, mask[:count])
+    if (logits := getattr(outputs, "_keras_logits", None)) is not None:
+        rows._keras_logits = logits[:count]
+    return rows
+
+
+def build_task(spec: RunSpec, source: str | None, samples: np.ndarray, targets: np.ndarray) -> Task:
+    """It learns about the model from passes over these few samples, in both modes."""
     precision = spec.cell.precision
     keras.config.set_dtype_policy(precision if precision.startswith("mixed") else "float32")
     keras.utils.set_random_seed(spec.run_seed)
     with drawn_from_numpy(spec.run_seed):
-        network = load_network(spec, source)
-        model = network.model
-        refuse_what_cannot_be_honoured(spec, model)
+        network = load_network(spec, source, samples.dtype == np.uint8)
+        refuse_what_cannot_be_honoured(spec, network.model)
+        network = replace(network, model=(model := with_mask_input(network.model, spec)))
         if rows := fixed_batch(model) or (is_stateful(model) and spec.cell.batch):
-            samples = np.resize(samples, (rows, *samples.shape[1:]))
+            samples, targets = (np.resize(a, (rows, *a.shape[1:])) for a in (samples, targets))
         inputs = as_inputs(ops.convert_to_tensor(samples))
         if not model.built or not model.weights:  # a subclassed model builds on its first call
             model(inputs, training=False)
-        raw = wants_raw_pixels(spec, model, samples)
+        if not all(layer.built for layer in every_layer(model)):  # some serve only in training
+            with without_effect(model):
+                model(inputs, training=True)
+        raw = network.wants_raw_pixels or wants_raw_pixels(spec, model, samples)
         inputs = as_inputs(ops.convert_to_tensor(samples), raw)
         choose_rnn_kernel(model, spec)
-        with counting(model) as count:
-            outputs = model(inputs, training=False)
-    if keras.tree.is_nested(outputs) or not model.trainable_variables:
-        raise UserError(f"Network '{spec.cell.network}' needs one output, and weights to train.")
-    outputs = as_array(outputs)
-    loss, metric = choose_objective(network, spec, outputs, inputs)
+    if not model.trainable_variables:
+        raise UserError(f"Network '{spec.cell.network}' has no weights to train.")
+
+    def answer(training: bool) -> Any:
+        with without_effect(model):
+            return model(inputs, training=training)
+
+    def adds_loss(training: bool) -> bool:
+        with without_effect(model):
+            model(inputs, training=training)
+            return len(model.losses) > sum(bool(v.regularizer) for v in model.trainable_weights)
+
+    if spec.network.is_the_users:
+        adds = [adds_loss(training) for training in (True, False)]
+        in_training, in_testing = (
+            choose_objective(network, spec, targets, partial(answer, training), any(adds))
+            for training in (True, False)
+        )
+    else:
+        adds, outputs = [False, False], answer(False)
+        in_training = in_testing = choose_objective(network, spec, targets, lambda: outputs, False)
     for layer in every_layer(model):
         if isinstance(layer, keras.layers.RNN) and layer.stateful:
             layer.reset_state()
-    warnings = list(replaced_in(spec, model))
-    if raw and not spec.network.pixels:
+    warnings = list(replaced_optimizer(spec, model))
+    if raw and not (spec.network.pixels or network.wants_raw_pixels):
         warnings.append(
             "The model rescales pixels itself, so it gets them from 0 to 255. "
             "Set `pixels: raw` on the network to say so."
         )
     settings, scale_loss = spec.training.optimizer, precision == "mixed_float16"
     rates = Rates(spec) if follows_a_recipe(settings) else None
-    optimizer = make_optimizer(settings, scale_loss, getattr(model, "optimizer", None), rates)
+    # A saved optimizer that is not used would keep its state in memory.
+    optimizer = make_optimizer(settings, scale_loss, vars(model).pop("optimizer", None), rates)
+    vars(model)["optimizer"] = None
     if not optimizer.built:
         optimizer.build(model.trainable_variables)
+    task = Task(
+        model,
+        optimizer,
+        in_training,
+        in_testing,
+        spec.data.test_samples,
+        adds_loss=adds[1] and not rows,
+        masks_outputs=spec.network.is_the_users
+        and any(get_keras_mask(each) is not None for each in tree.flatten(answer(False))),
+        raw_pixels=raw,
+        warnings=tuple(warnings),
+        keeps_its_rate=settings.name == "model" or rates is not None,
+    )
     # A step of its own may make any number of passes.
-    flops = None if own_step(model) else count.flops(len(samples))
-    keeps_its_rate = settings.name == "model" or rates is not None
-    return Task(model, optimizer, loss, metric, flops, raw, tuple(warnings), keeps_its_rate)
+    return task if own_step(model) else _with_flops(task, samples, targets)
+
+
+def _with_flops(task: Task, samples: np.ndarray, targets: np.ndarray) -> Task:
+    x, y = ops.convert_to_tensor(samples), ops.convert_to_tensor(targets)
+    with counting(task.model) as count:
+        differentiate(task.model, lambda: _scores(task.in_training, y, *task.answer(x, True))[0])
+    forward, both = count.flops(len(samples)), count.flops(len(samples), backward=True)
+    return replace(task, forward_flops=forward, training_flops=both)

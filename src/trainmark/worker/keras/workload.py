@@ -1,7 +1,10 @@
 """A Keras model, an engine and its data, as the measuring loop sees them."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +18,14 @@ from trainmark.spec.job import Job
 from trainmark.worker.feed import Feed, Split, feeds_for
 from trainmark.worker.keras.audit import take_fingerprint
 from trainmark.worker.keras.engines import start_engine
-from trainmark.worker.keras.engines.base import Engine
+from trainmark.worker.keras.engines.base import Engine, Steps
 from trainmark.worker.keras.models import every_layer
+from trainmark.worker.keras.objective import Mean, Objective
+from trainmark.worker.keras.own_training import own_method
+from trainmark.worker.keras.padding import tokens_a_sample, unmasked, with_padding_marked
 from trainmark.worker.keras.replay import replay_against_fit
 from trainmark.worker.keras.steppers import Stepper, make_stepper
-from trainmark.worker.keras.task import Task, build_task
+from trainmark.worker.keras.task import Task, as_inputs, build_task
 from trainmark.worker.keras.unlisted import noting_unlisted
 from trainmark.worker.observe.profile import Profile
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
@@ -27,6 +33,15 @@ from trainmark.worker.workload import Clock, OnWindow, State, Workload
 
 def start(job: Job, threads: int) -> Workload:
     return KerasWorkload(job, start_engine(job, threads))
+
+
+def _parameter_types(model: keras.Model) -> str:
+    """The commonest first."""
+    sizes: Counter[str] = Counter()
+    for weight in model.weights:
+        if keras.backend.is_float_dtype(weight.dtype) or weight.dtype == "int8":
+            sizes[weight.dtype] += math.prod(weight.shape)
+    return "+".join(name for name, _ in sizes.most_common())
 
 
 class KerasWorkload(Workload):
@@ -38,22 +53,24 @@ class KerasWorkload(Workload):
         if (batch := spec.cell.batch) % engine.replicas:  # a TPU's cores are not known until now
             raise UserError(f"Batch {batch} does not divide by {engine.replicas} replicas.")
         sizes = {"train": spec.data.train_samples, "test": spec.data.test_samples}
-        splits = [Split.open(Path(job.data_dir), name, n) for name, n in sizes.items() if n]
-        feed, *test_feeds = feeds_for(job, engine, splits, batch, engine.memory_bytes())
-        self._build = partial(build_task, spec, job.source, np.array(feed.split.x[:2]))
+        opened = {name: Split.open(Path(job.data_dir), name, n) for name, n in sizes.items() if n}
+        few = (np.array(array[:2]) for array in opened["train"].arrays)
+        self._build = partial(build_task, spec, job.source, *few)
         unlisted: list[str] = []
         with engine.scope(), noting_unlisted(job, unlisted):
             task = self._build()
-        self.warnings = [*task.warnings, *unlisted]
-        if spec.data.inputs[1:]:
-            self.warnings.append("A Keras model gets the token ids alone, with their padding.")
+        self.warnings = [*task.warnings, *unlisted, *unmasked(task.model, spec)]
+        splits = [with_padding_marked(task.model, job, *each) for each in opened.items()]
+        feed, *test_feeds = feeds_for(job, engine, splits, batch, engine.memory_bytes())
         self.use(task, make_stepper(spec.cell, engine, task), feed, next(iter(test_feeds), None))
 
     def use(self, task: Task, stepper: Stepper, feed: Feed, test_feed: Feed | None) -> None:
         self.task, self.stepper, self.feed, self.test_feed = task, stepper, feed, test_feed
-        self.has_metric = task.metric is not None
+        self.has_metric = task.in_testing.metric is not None
+        self.metric_name = task.in_testing.metric_name
         self.recurrent = any(isinstance(part, keras.layers.RNN) for part in every_layer(task.model))
         self._test_steps = self.engine.test_steps(task)
+        self._weights: np.ndarray | None = None
 
     def train(self, windows: list[np.ndarray], on_window: OnWindow, clock: Clock) -> None:
         self.feed.waited_s = 0.0
@@ -61,10 +78,41 @@ class KerasWorkload(Workload):
         self.waited_s = self.feed.waited_s
 
     def evaluate(self, windows: list[np.ndarray]) -> Iterator[np.ndarray]:
-        assert self.test_feed
         self.engine.pool_statistics(self.task)
+        own = own_method(self.task.model, "test_step", "compute_loss")
+        weights = self._metric_weights(windows)
+        for number, totals in enumerate(self._test_totals(self._test_steps, windows)):
+            loss = self._own_test_loss(np.concatenate(windows)[number]) if own else totals[0]
+            yield np.array([loss, totals[1] * (1 if weights is None else weights[number])])
+
+    def _test_totals(self, steps: Steps, windows: list[np.ndarray]) -> Iterator[np.ndarray]:
+        assert self.test_feed
         for piece in self.test_feed.pieces(windows):
-            yield from self.engine.fetch([self._test_steps(piece.data, piece.indices)])
+            yield from self.engine.fetch([steps(piece.data, piece.indices)])
+
+    def _metric_weights(self, windows: list[np.ndarray]) -> np.ndarray | None:
+        """Of each test batch, so that every time step that is not masked counts the same."""
+        task, objective = self.task, self.task.in_testing
+        if task.masks_outputs and isinstance(objective.metric, Mean) and self._weights is None:
+            counting = Objective(objective.loss, objective.metric.share_counted)
+            steps = self.engine.test_steps(replace(task, in_testing=counting))
+            counted = np.array(list(self._test_totals(steps, windows)))[:, 1]
+            samples = (np.concatenate(windows) >= 0).sum(axis=1)
+            self._weights = counted / samples / (counted.sum() / samples.sum())
+        return self._weights
+
+    def _own_test_loss(self, indices: np.ndarray) -> float:
+        """Summed over a batch, as the model's own test_step or compute_loss has it."""
+        assert self.test_feed
+        task, (x, y) = self.task, self.test_feed.split.take(indices[indices >= 0])
+        if task.model.optimizer is None:
+            with self.engine.scope():
+                task.compile(jit=False)
+        task.model.reset_metrics()
+        logs = task.model.test_on_batch(as_inputs(x, task.raw_pixels), y, return_dict=True)
+        if "loss" not in logs:
+            raise UserError("The model's test_step must return its loss under the key 'loss'.")
+        return len(y) * float(logs["loss"])
 
     def set_learning_rate(self, rate: float) -> None:
         self.task.set_rate(rate)
@@ -88,7 +136,11 @@ class KerasWorkload(Workload):
         return self.engine.peak_memory_mb()
 
     def size(self) -> Cost:
-        return Cost(int(self.task.model.count_params()), self.task.forward_flops)
+        task, tokens = self.task, tokens_a_sample(self.job)
+        parameters = int(task.model.count_params())
+        return Cost(
+            parameters, task.forward_flops, tokens=tokens, training_flops=task.training_flops
+        )
 
     def evidence(self, observed: Callable[..., Any]) -> Evidence:
         engine, task = self.engine, self.task
@@ -100,6 +152,7 @@ class KerasWorkload(Workload):
             replicas_agree=observed("The replicas' weights", lambda: engine.replicas_agree(task)),
             replica_masks=observed("The dropout masks", lambda: engine.replica_masks(task)),
             replica_batches=engine.replica_batches,
+            parameter_type=_parameter_types(task.model),
         )
 
     def profile(self, work: Callable[[], object]) -> Profile:
