@@ -152,9 +152,12 @@ def import_histories(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="What a file lacks.")
     ] = None,
     target_accuracy: Annotated[float | None, typer.Option(help="A fraction.")] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="If it is not UTF-8, such as cp1252.")
+    ] = None,
 ) -> None:
     """Turn existing training histories into records, and rebuild the folder's tables."""
     with plain_errors(), host_lock(exclusive=False):
         from trainmark.cli.importing import import_files
 
-        import_files(files, StudyFolder(into), settings or [], target_accuracy)
+        import_files(files, StudyFolder(into), settings or [], target_accuracy, encoding)
