@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 from support.records import (
@@ -33,14 +34,26 @@ def test_it_names_a_clear_best_and_its_lead(tmp_path):
     assert "Every other setting is clearly slower." in text
 
 
-def test_a_tie_is_said_first_and_crowns_no_setting(tmp_path):
+def test_doubt_is_said_first_and_is_no_tie(tmp_path):
     records = make_runs([20, 20, 20]) + make_runs([10, 10, 10], device="gpu")
     records += make_runs([9, 13, 11], device="tpu")
     text = answer(tmp_path, records, baseline={"device": "tpu"})
-    assert text.startswith("2 settings tie for the best throughput: gpu, batch 32; tpu, batch 32.")
+    assert text.startswith(
+        "The runs cannot tell which of 2 settings has the best throughput: gpu, batch 32; tpu, "
+    )
+    assert " tie" not in text
     assert "from 3,200 samples/s [3,200, 3,200] to 2,900 samples/s [" in text
     assert text.endswith("is clearly slower than gpu, batch 32.")
     assert "\u00d7" not in text
+
+
+def test_only_a_difference_that_is_shown_to_be_small_is_a_tie(tmp_path):
+    close = make_runs([10, 10.01, 10, 10.02] * 2) + make_runs([10.01, 10.02, 10, 10] * 2, jit=True)
+    text = answer(tmp_path / "two", close)
+    assert text.startswith("2 settings tie for the best throughput, within 2%")
+    text = answer(tmp_path / "three", close + make_runs([9.8, 10.4] * 4, device="gpu"))
+    assert text.startswith("The runs cannot tell which of 3 settings")
+    assert re.search(r"The first ties with cpu[^;]*, within 2%\.", text)
 
 
 def test_the_best_time_to_target_is_told_apart_from_the_best_throughput(tmp_path):

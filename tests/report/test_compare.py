@@ -7,6 +7,7 @@ import pytest
 from support.records import (
     add_records,
     make_entry,
+    make_fingerprint,
     make_imported,
     make_record,
     make_runs,
@@ -94,6 +95,30 @@ def test_a_cell_that_is_missing_or_no_longer_ok_is_lost(compared):
     assert verdicts(answer) == (1, ["pass", "lost", "lost", "lost", "new"])
     for reason in ("out of memory. No room.", "skipped. No GPU.", "b256: It is not in NEW."):
         assert reason in answer["text"]
+
+
+@pytest.mark.parametrize("factor", [0.5, 1, 2])
+def test_a_cell_whose_gradients_changed_fails_however_fast_it_is(compared, factor):
+    wrong = scaled(factor, fingerprint=make_fingerprint(2), batch=64)
+    answer = compared(study(1, 1), scaled(1, fingerprint=make_fingerprint(1.001)) + wrong)
+    assert verdicts(answer) == (1, ["pass", "differs"])
+    assert [cell["audit"] for cell in answer["cells"]] == ["agrees", "disagrees"]
+    assert "It differs from OLD in its gradients: relative error 1," in answer["text"]
+
+
+def test_edited_code_is_held_to_the_old_fingerprint_in_any_repeat(compared):
+    *right, last = scaled(0.5)
+    edited = replace(last.spec, network=replace(last.spec.network, digest="edited"))
+    new = [replace(run, spec=replace(edited, repeat=run.spec.repeat)) for run in right]
+    new.append(replace(last, spec=edited, fingerprint=make_fingerprint(loss=3.0)))
+    assert verdicts(compared(study(1), new)) == (1, ["differs"])
+
+
+@pytest.mark.parametrize("mark", [None, make_fingerprint(2, batch="other samples")])
+def test_fingerprints_that_cannot_be_compared_are_said_to_be_so(compared, mark):
+    answer = compared(study(1), scaled(0.5, fingerprint=mark))
+    assert (verdicts(answer), answer["cells"][0]["audit"]) == ((0, ["faster"]), "unknown")
+    assert "Whether it computes the same is unknown." in answer["text"]
 
 
 def test_what_changed_is_listed(compared):

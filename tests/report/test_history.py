@@ -141,6 +141,41 @@ def test_two_models_in_one_folder_are_followed_apart():
     assert [cell.verdict for cell in history.cells] == ["pass", "pass"]
 
 
+@pytest.mark.parametrize("factor", [0.5, 1, 2])
+@pytest.mark.parametrize(
+    "other", [{"hardware": "Other CPU"}, {"cpu": "Other CPU"}, {"host": "node2"}], ids=str
+)
+def test_a_new_machine_is_not_judged_against_the_old_one(other, factor):
+    moved = replace(night(0)[0].machine, **other)
+    nights = [night(day) for day in range(6)] + [
+        night(d, factor, machine=moved) for d in range(6, 12)
+    ]
+    paths = folders(nights)
+    first, later = traced(paths[:7]), traced(paths)
+    assert (first.exit_status, [c.verdict for c in first.cells]) == (3, ["dropped", "inconclusive"])
+    assert (later.exit_status, [c.verdict for c in later.cells]) == (0, ["dropped", "pass"])
+    assert later.cells[1].name == f"mlp-cpu-b32 ({next(iter(other.values()))})"
+
+
+def test_machines_that_are_measured_in_turn_each_have_their_verdict():
+    def runs(day):
+        slowed = 1.3 if day >= 10 and day % 2 == 0 else 1
+        return night(day, (1 + day % 2) * slowed, machine=Machine("CPU", host=f"node{day % 2}"))
+
+    history = traced(folders(map(runs, range(16))))
+    assert (history.exit_status, [c.verdict for c in history.cells]) == (1, ["regression", "pass"])
+
+
+def test_hosts_are_one_machine_only_on_the_users_word():
+    paths = folders(
+        night(day, 1.2 if day > 4 else 1, machine=Machine("CPU", host=f"node{day}"))
+        for day in range(9)
+    )
+    apart = command(*paths)
+    assert (apart.exit_code, "--alike-hosts" in apart.stdout) == (3, True)
+    assert command(*paths, "--alike-hosts").exit_code == 1
+
+
 def test_bad_input_names_its_cause():
     paths = folders(night(day) for day in range(2))
     make_study(Path("rehearsed"), night(3), rehearsal=True)

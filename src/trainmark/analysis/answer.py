@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from trainmark.analysis.findings import Finding, some_of, unmeasured
 from trainmark.analysis.grouping import grouped
-from trainmark.analysis.run import Run
 from trainmark.analysis.search_answer import search_paragraphs, winning_yaml
-from trainmark.analysis.speedup import Rate, epoch_rate, speedup, throughput
+from trainmark.analysis.speedup import Rate, Speedup, epoch_rate, target_rate, throughput
 from trainmark.analysis.summary import Row, Summary
+from trainmark.analysis.timed_alike import by_way, way_of
 from trainmark.stats.intervals import Estimate
 from trainmark.stats.rounding import with_interval
 
@@ -102,6 +102,20 @@ def _paragraphs(rows: list[Row], summary: Summary) -> Iterator[list[str]]:
     measured = [row for row in rows if row.of.status == "ok"]
     # A cell that computes something else is no answer, however fast.
     sound = [row for row in measured if row.audit.verdict != "disagrees"]
+    groups = by_way(sound, lambda row: row.of)
+    if len(groups) > 1:
+        yield [
+            "Its settings were timed in different ways, and only those timed alike are compared."
+        ]
+    for group in groups or [[]]:
+        among = f"Timed {way_of(*(row.of for row in group))}: " * (len(groups) > 1)
+        for first, *rest in _rankings(group, summary):
+            yield [among + first, *rest]
+    if unsound := [_name(row, summary) for row in measured if row.audit.verdict == "disagrees"]:
+        yield [f"Left out, as they disagree in the equivalence audit: {_listed(unsound)}."]
+
+
+def _rankings(sound: list[Row], summary: Summary) -> Iterator[list[str]]:
     rates = {row: row.samples_per_s for row in sound if row.samples_per_s}
     epochs = {row: row.epoch_s for row in sound if row.epoch_s and not row.samples_per_s}
     if rates:
@@ -117,8 +131,6 @@ def _paragraphs(rows: list[Row], summary: Summary) -> Iterator[list[str]]:
         yield ["No setting has a timing to compare."]
     if any(row.reached for row in sound):
         yield _to_target(sound, summary)
-    if unsound := [_name(row, summary) for row in measured if row.audit.verdict == "disagrees"]:
-        yield [f"Left out, as they disagree in the equivalence audit: {_listed(unsound)}."]
 
 
 def _to_target(rows: list[Row], summary: Summary) -> list[str]:
@@ -133,30 +145,27 @@ def _to_target(rows: list[Row], summary: Summary) -> list[str]:
     reliable = {row: times[row] for row in times if row.reached and len(set(row.reached)) == 1}
     among = " among settings that always reached it" if 0 < len(reliable) < len(times) else ""
     title = f"best time to {target}{among}"
-    contest = _Contest(title, " s", _target_rate, reliable or times, entrant=_TIMED)
+    contest = _Contest(title, " s", target_rate, reliable or times, entrant=_TIMED)
     best = min(contest.values, key=lambda row: times[row].value)
     said = _standing(best, contest, summary, f"; {best.reached_target} runs reached it")
     return said if reliable else [*said, "No setting reached the target in all of its runs."]
 
 
-def _target_rate(run: Run) -> float | None:
-    return run.time_to_target_s and 1 / run.time_to_target_s
-
-
 def _standing(best: Row, contest: _Contest, summary: Summary, aside: str = "") -> list[str]:
     """The first sentence stands alone, so it names a winner only if the runs show one."""
     others = (row for row in contest.values if row is not best)
-    leads = {row: lead for row in others if (lead := speedup(best.of, row.of, contest.rate))}
+    found = {row: summary.verdicts.lead(best.of, row.of, contest.rate) for row in others}
+    leads = {row: lead for row, lead in found.items() if lead}
     ranked = sorted(leads, key=lambda row: leads[row].ratio.value)
     value, name = with_interval(contest.values[best], contest.unit), _name(best, summary)
     claim = f"{contest.title} {contest.verb} {value}, with {name}{aside}"
     if not leads:
         return [f"The {claim}."]
-    if tied := [row for row in ranked if (leads[row].ratio.low or 0) <= 1]:
-        if all(lead.ratio.low is None for lead in leads.values()):
-            opening = f"With one run a setting, the {claim}, but no other is shown to be slower."
-        else:
-            return _tie([best, *tied], contest, summary, slower=len(leads) - len(tied))
+    if near := {row: leads[row] for row in ranked if leads[row].verdict != "faster"}:
+        if any(lead.ratio.low is not None for lead in leads.values()):
+            return _no_winner(best, near, contest, summary, slower=len(leads) - len(near))
+        runs = "one run" if all(lead.ratio.n == 1 for lead in leads.values()) else "so few runs"
+        opening = f"With {runs} a setting, the {claim}, but no other is shown to be slower."
     else:
         opening = f"The {claim}."
     second = leads[ranked[0]]
@@ -164,19 +173,32 @@ def _standing(best: Row, contest: _Contest, summary: Summary, aside: str = "") -
         opening,
         f"It is {with_interval(second.ratio, _TIMES)} as fast as the next, "
         f"{_name(ranked[0], summary)}{_in_brackets(list(second.notes))}.",
-        "" if tied else f"Every other {contest.entrant} is clearly slower.",
+        "" if near else f"Every other {contest.entrant} is clearly slower.",
     ]
 
 
-def _tie(rows: list[Row], contest: _Contest, summary: Summary, slower: int) -> list[str]:
+def _no_winner(
+    best: Row, near: dict[Row, Speedup], contest: _Contest, summary: Summary, slower: int
+) -> list[str]:
+    """Only what is shown to be within the resolution of the best ties with it."""
+    rows = [best, *near]
     names = [_name(row, summary) for row in rows]
-    last = max(rows, key=lambda row: abs(contest.values[row].value - contest.values[rows[0]].value))
-    ends = [with_interval(contest.values[row], contest.unit) for row in (rows[0], last)]
-    rest = f"The rest of them are {_listed(names[_FEW_NAMED:])}." * (len(names) > _FEW_NAMED + 1)
+    few = some_of(names, _FEW_NAMED, "; ")
+    same = [_name(row, summary) for row, lead in near.items() if lead.verdict == "same"]
+    within = f"within {100 * summary.verdicts.resolution:g}%"
+    if is_tie := len(same) == len(near):
+        opening = f"{len(rows)} settings tie for the {contest.title}, {within}: {few}."
+    else:
+        opening = (
+            f"The runs cannot tell which of {len(rows)} settings has the {contest.title}: {few}."
+        )
+    last = max(rows, key=lambda row: abs(contest.values[row].value - contest.values[best].value))
+    ends = [with_interval(contest.values[row], contest.unit) for row in (best, last)]
     return [
-        f"{len(rows)} settings tie for the {contest.title}: {some_of(names, _FEW_NAMED, '; ')}.",
-        rest,
-        f"They measure from {ends[0]} to {ends[1]}, and the runs cannot tell them apart.",
+        opening,
+        f"The rest of them are {_listed(names[_FEW_NAMED:])}." * (len(names) > _FEW_NAMED + 1),
+        f"They measure from {ends[0]} to {ends[1]}.",
+        f"The first ties with {_listed(same)}, {within}." if same and not is_tie else "",
         f"Every other {contest.entrant} is clearly slower than {names[0]}." * bool(slower),
     ]
 

@@ -34,6 +34,7 @@ WEIGHTS_TOLERANCE = 1e-4
 ROUNDING_FACTOR = 3
 ROUNDING_FLOOR = Tolerance(loss=1e-2, gradient=0.08, matters=0.05)
 _BLUNT = 0.5  # with so much allowed in its length, a doubled or halved gradient can pass
+_GRAVITY = ("disagrees", "agrees", "unknown")
 REPLAY_FACTOR = 10
 REPLAY_FLOOR = Drift(loss=1e-3, metric=0.02, updates=0.02)
 
@@ -55,11 +56,21 @@ def audit_cells(cells: list[CellRuns]) -> dict[CellRuns, Audit]:
     across = (pair for group in _comparable(cells) for pair in _audits(group))
     replays = ((row, run.record.replay) for row in cells for run in row.counted)
     found = grouped([*across, *((row, against_fit(replay)) for row, replay in replays if replay)])
-    gravity = ("disagrees", "agrees", "unknown")
     return {
-        row: min(found[row], key=lambda a: gravity.index(a.verdict), default=_unaudited(row))
+        row: min(found[row], key=lambda a: _GRAVITY.index(a.verdict), default=_unaudited(row))
         for row in cells
     }
+
+
+def audit_against(new: CellRuns, old: CellRuns, name: str) -> Audit:
+    """One cell in two folders. Its code may have changed, as long as it computes the same."""
+    theirs = dict(_steps(old))
+    mine = dict(_steps(new))
+    found = [_judge(new, mine[step], old, theirs[step], name) for step in mine if step in theirs]
+    if not (mine and theirs):
+        return Audit("unknown", "A side has no fingerprint.")
+    other = Audit("unknown", "The two sides took their fingerprints on other data or seeds.")
+    return min(found, key=lambda audit: _GRAVITY.index(audit.verdict), default=other)
 
 
 def against_fit(replay: Replay) -> Audit:
@@ -120,13 +131,18 @@ def fingerprint_gaps(mine: Fingerprint, theirs: Fingerprint, tolerance: Toleranc
 def _comparable(cells: list[CellRuns]) -> Iterator[dict[CellRuns, Fingerprint]]:
     groups: dict[object, dict[CellRuns, Fingerprint]] = defaultdict(dict)
     for row in cells:
-        for record in (run.record for run in row.counted):
-            spec, mark = record.spec, record.fingerprint
-            if mark and mark.weights and mark.gradient:
-                task = row.cell.network, repr(spec.network), row.cell.batch, spec.data.digest
-                sketch = mark.batch, len(mark.weights), len(mark.gradient)
-                groups[task, spec.run_seed, sketch].setdefault(row, mark)
+        for step, mark in _steps(row):
+            task = row.cell.network, repr(row.counted[0].record.spec.network), row.cell.batch
+            groups[task, step].setdefault(row, mark)
     yield from groups.values()
+
+
+def _steps(row: CellRuns) -> Iterator[tuple[object, Fingerprint]]:
+    """Each fingerprint, with what must be equal for another to be comparable."""
+    for record in (run.record for run in row.counted):
+        if (mark := record.fingerprint) and mark.weights and mark.gradient:
+            sketch = mark.batch, len(mark.weights), len(mark.gradient)
+            yield (record.spec.data.digest, record.spec.run_seed, sketch), mark
 
 
 def _plainness(row: CellRuns) -> tuple[object, ...]:
@@ -152,10 +168,12 @@ def _tolerance(row: CellRuns) -> Tolerance:
     return max(own, TOLERANCES["tpu"]) if row.shape.kind == "tpu" else own
 
 
-def _judge(row: CellRuns, mine: Fingerprint, reference: CellRuns, theirs: Fingerprint) -> Audit:
+def _judge(
+    row: CellRuns, mine: Fingerprint, reference: CellRuns, theirs: Fingerprint, name: str
+) -> Audit:
     if "tpu" in (row.shape.kind, reference.shape.kind):  # whose rounding no nudge stands for
         mine = replace(mine, nudged=[])
-    return judge(mine, theirs, max(_tolerance(row), _tolerance(reference)), reference.name)
+    return judge(mine, theirs, max(_tolerance(row), _tolerance(reference)), name)
 
 
 def judge(mine: Fingerprint, theirs: Fingerprint, tolerance: Tolerance, name: str) -> Audit:
@@ -183,7 +201,9 @@ def judge(mine: Fingerprint, theirs: Fingerprint, tolerance: Tolerance, name: st
 def _audits(group: dict[CellRuns, Fingerprint]) -> Iterator[tuple[CellRuns, Audit]]:
     reference = min(group, key=_plainness)
     theirs = group.pop(reference)
-    audits = {row: _judge(row, mine, reference, theirs) for row, mine in group.items()}
+    audits = {
+        row: _judge(row, mine, reference, theirs, reference.name) for row, mine in group.items()
+    }
     yield from audits.items()
     if ally := next((row for row in audits if audits[row].verdict == "agrees"), None):
         yield reference, Audit("agrees", f"It is the reference, and {ally.name} agrees with it.")

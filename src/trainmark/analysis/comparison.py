@@ -1,21 +1,34 @@
-"""Whether any cell of a study has become slower, or is lost."""
+"""Whether any cell of a study has become slower, is lost, or computes something else."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress, product
 from typing import Literal
 
+import numpy as np
+
+from trainmark.analysis.audit import Audit, audit_against
 from trainmark.analysis.compare_changes import changes
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns, Results
 from trainmark.analysis.run import known
+from trainmark.analysis.timed_alike import are_alike, way_of
 from trainmark.spec.errors import UserError
-from trainmark.stats.intervals import CONFIDENCE, Estimate, geometric_mean, unpaired_ratio
+from trainmark.stats.intervals import (
+    ERROR,
+    Estimate,
+    LogMean,
+    geometric_mean,
+    log_difference,
+    log_mean,
+)
+from trainmark.stats.noise import common_variance, moderated
 
 PASS, REGRESSION, TOO_NOISY = 0, 1, 3
 _NOTABLE_DRIFT = 0.02
+_SHIFT_ERROR = 0.005  # the share of the error for saying that all cells moved
 
-Verdict = Literal["regression", "lost", "inconclusive", "pass", "faster", "new"]
+Verdict = Literal["regression", "lost", "differs", "inconclusive", "pass", "faster", "new"]
 Pair = tuple[CellRuns | None, CellRuns | None]
 
 
@@ -36,6 +49,7 @@ class Compared:
     times: Times | None = None
     ratio: Estimate | None = None  # new time over old
     changes: list[str] = field(default_factory=list)
+    audit: Audit | None = None  # of NEW's fingerprints against OLD's
 
 
 @dataclass(frozen=True)
@@ -48,7 +62,7 @@ class Comparison:
     @property
     def exit_status(self) -> int:
         verdicts = {cell.verdict for cell in self.cells}
-        if verdicts & {"regression", "lost"}:
+        if verdicts & {"regression", "lost", "differs"}:
             return REGRESSION
         decided = verdicts & {"pass", "faster"} and "inconclusive" not in verdicts
         return PASS if decided else TOO_NOISY
@@ -61,9 +75,11 @@ def compare(old: Results, new: Results, threshold_percent: float) -> Comparison:
         raise UserError("only one of the two is a rehearsal. Compare two full runs of the study.")
     pairs, notes = _without_copies(_matched(old.cells, new.cells))
     times = [_times(*pair) for pair in pairs]
-    tests = sum(bool(each and min(len(each.old), len(each.new)) > 1) for each in times)
     limit = 1 + threshold_percent / 100
-    cells = [_judged(*pair, each, limit, tests) for pair, each in zip(pairs, times, strict=True)]
+    cells = [
+        _audited(_judged(*pair, each, together, limit))
+        for pair, each, together in zip(pairs, times, _together(times), strict=True)
+    ]
     for side, results in (("OLD", old), ("NEW", new)):
         notes += [f"In {side}, {problem}" for problem in results.problems]
     return Comparison(threshold_percent, cells, _common_shift(cells), notes)
@@ -78,15 +94,18 @@ def _matched(old: list[CellRuns], new: list[CellRuns]) -> list[Pair]:
     olds, news = (grouped((row.cell, row) for row in rows) for rows in (old, new))
     pairs: list[Pair] = []
     for cell in olds | news:
-        pairs += _most_alike(olds[cell], news[cell])
+        found = _most_alike(olds[cell], news[cell])
+        # Runs that OLD also holds, timed in another way, are no cell that NEW has lost.
+        kept = {(old.key, old.hardware) for old, new in found if old and new}
+        pairs += [(o, n) for o, n in found if n or (o and (o.key, o.hardware) not in kept)]
     return [pair for pair in pairs if any(map(_is_ok, pair))]
 
 
 def _most_alike(old: list[CellRuns], new: list[CellRuns]) -> list[Pair]:
     """Each pass asks less of a pair than the one before, and gives up the last trait first."""
-    traits = {row: (row.imported, row.hardware, row.key) for row in [*old, *new]}
+    traits = {row: (row.imported, row.hardware, way_of(row), row.key) for row in [*old, *new]}
     pairs: list[Pair] = []
-    for asked in product([True, False], repeat=3):
+    for asked in product([True, False], repeat=4):
         if not (old and new):
             break
         kind = {row: tuple(compress(own, asked)) for row, own in traits.items()}
@@ -124,13 +143,52 @@ def _times(old: CellRuns | None, new: CellRuns | None) -> Times | None:
     """An imported history has only epochs, which may include evaluation, so it needs its like."""
     if not (old and new and _is_ok(old) and _is_ok(new)) or old.imported != new.imported:
         return None
+    if not are_alike(old, new):
+        return None
     measure: Literal["step_ms", "epoch_s"] = "epoch_s" if old.imported else "step_ms"
     before, after = (known(getattr(run, measure) for run in row.counted) for row in (old, new))
     return Times(measure, before, after) if before and after else None
 
 
+def _together(times: list[Times | None]) -> list[Estimate | None]:
+    """Each cell's ratio, with an interval such that all hold at once (Bonferroni)."""
+    sides = {
+        n: (log_mean(each.new), log_mean(each.old))
+        for n, each in enumerate(times)
+        if each and min(len(each.old), len(each.new)) > 1
+    }
+    error = ERROR
+    if len(sides) > 1:
+        values, freedoms = np.array([side.variance for two in sides.values() for side in two]).T
+        common, freedom = common_variance(values, freedoms, len(values)), freedoms.sum()
+
+        def pooled(side: LogMean) -> LogMean:
+            others = freedom - side.variance.freedom
+            return replace(side, pooled=moderated(side.variance, common, others))
+
+        sides = {n: (pooled(new), pooled(old)) for n, (new, old) in sides.items()}
+        error = (ERROR - _SHIFT_ERROR) / len(sides)
+    ratios = {n: log_difference(*two).interval(error) for n, two in sides.items()}
+    return [ratios.get(n) for n in range(len(times))]
+
+
+def _audited(cell: Compared) -> Compared:
+    """However fast it has become, a cell that computes something else has failed."""
+    if not (cell.old and cell.new and _is_ok(cell.old) and _is_ok(cell.new)):
+        return cell
+    audit = audit_against(cell.new, cell.old, "OLD")
+    if audit.verdict != "disagrees":
+        return replace(cell, audit=audit)
+    reason = f"It no longer computes the same step. {audit.detail}"
+    return replace(cell, verdict="differs", reason=reason, audit=audit)
+
+
 def _judged(
-    old: CellRuns | None, new: CellRuns | None, times: Times | None, limit: float, tests: int
+    old: CellRuns | None,
+    new: CellRuns | None,
+    times: Times | None,
+    together: Estimate | None,
+    limit: float,
 ) -> Compared:
     row = new or old
     assert row is not None
@@ -141,26 +199,27 @@ def _judged(
         return Compared(row, old, new, "lost", _absence(new, "NEW"), changes=found)
     if times is None:
         reason = "The two sides have no timing of the same kind."
+        if not are_alike(old, new):
+            reason = f"It was timed {way_of(old)} in OLD, and {way_of(new)} in NEW."
         return Compared(row, old, new, "inconclusive", reason, changes=changes(old, new))
-    ratio = unpaired_ratio(times.new, times.old)
-    verdict, reason = _verdict(times, ratio, limit, tests)
+    ratio = log_difference(log_mean(times.new), log_mean(times.old)).interval()
+    verdict, reason = _verdict(ratio, together, limit)
     return Compared(row, old, new, verdict, reason, times, ratio, changes(old, new))
 
 
-def _verdict(times: Times, ratio: Estimate, limit: float, tests: int) -> tuple[Verdict, str]:
-    """Any one cell can raise the alarm, so an alarm needs Bonferroni's wider interval too.
+def _verdict(ratio: Estimate, together: Estimate | None, limit: float) -> tuple[Verdict, str]:
+    """Any one cell can raise the alarm, so an alarm needs the interval that allows for them all.
 
     A pass needs no such allowance: every cell must pass, so more cells only make it harder.
     """
-    if ratio.low is None or ratio.high is None:
+    if ratio.low is None or ratio.high is None or together is None:
         return "inconclusive", "One run gives no interval."
-    stands_out = unpaired_ratio(times.new, times.old, 1 - (1 - CONFIDENCE) / tests).excludes(1)
     if ratio.high <= limit:
-        return "faster" if stands_out and ratio.value < 1 else "pass", ""
+        return "faster" if ratio.high < 1 and together.excludes(1) else "pass", ""
     if ratio.low <= limit:
         return "inconclusive", "Its interval includes the threshold."
-    if not stands_out:
-        return "inconclusive", f"It looks slower, but one of {tests} cells may do so by chance."
+    if (together.low or 0) <= limit:
+        return "inconclusive", "It looks slower, but one of so many cells may do so by chance."
     return "regression", ""
 
 
@@ -174,5 +233,5 @@ def _common_shift(cells: list[Compared]) -> float | None:
     ratios = [cell.ratio.value for cell in cells if cell.ratio]
     if len(ratios) < 2 or min(ratios) <= 1 <= max(ratios):
         return None
-    shift = geometric_mean(ratios)
+    shift = geometric_mean(ratios, 1 - _SHIFT_ERROR)
     return shift.value if shift.excludes(1) and abs(shift.value - 1) > _NOTABLE_DRIFT else None

@@ -11,7 +11,9 @@ from trainmark.analysis.findings import some_of
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import PENDING, CellRuns, Results
-from trainmark.analysis.run import known
+from trainmark.analysis.run import Run, known
+from trainmark.analysis.timed_alike import by_way, way_of
+from trainmark.spec.cell import Cell
 from trainmark.spec.errors import UserError
 from trainmark.stats.change_points import Course, Step, find_changes
 
@@ -72,7 +74,8 @@ def as_folder(name: str, results: Results) -> Folder:
     return Folder(name, last, results.manifest.rehearsal, results.cells, results.problems)
 
 
-def trace(given: Sequence[Folder], threshold_percent: float) -> History:
+def trace(given: Sequence[Folder], threshold_percent: float, alike_hosts: bool = False) -> History:
+    """With `alike_hosts`, all hosts with the same models of hardware count as one machine."""
     if len(given) < 2:
         raise UserError("a history needs two study folders or more, such as nightly/*/quick.")
     if len({folder.rehearsal for folder in given}) > 1:
@@ -82,13 +85,22 @@ def trace(given: Sequence[Folder], threshold_percent: float) -> History:
     notes = [f"In {folder.name}, {problem}" for folder in folders for problem in folder.problems]
     if [folder.name for folder in folders] != [folder.name for folder in given]:
         notes.append("The folders are taken in the order in which they were measured.")
-    series, left_out = _series(folders)
-    tested = sum(sum(bool(point.times) for point in points) > 1 for points in series.values())
+    by_cell, left_out = _points(folders)
+    series = {cell: _series(points, alike_hosts) for cell, points in by_cell.items()}
+    tested = sum(len(points) > 1 for own in series.values() for _, points in own)
     cells = [
-        _traced(name, points, len(folders), threshold_percent, tested)
-        for name, points in series.items()
-        if any(point.times for point in points)
+        traced
+        for cell, own in series.items()
+        for traced in _at_present(
+            [_traced(name, points, threshold_percent, tested) for name, points in own],
+            by_cell[cell],
+            len(folders),
+        )
     ]
+    if any(len(own) > 1 for own in series.values()):
+        notes.append("Each machine, and each way of timing, is compared only with itself.")
+    if any(len(own) > len(_series(by_cell[cell], True)) for cell, own in series.items()):
+        notes.append("If hosts with the same hardware are equally fast, say so with --alike-hosts.")
     return History(threshold_percent, folders, cells, notes + left_out)
 
 
@@ -100,8 +112,7 @@ def _by_time(folders: Sequence[Folder]) -> list[Folder]:
     return [folders[n] for n in sorted(range(len(folders)), key=lambda n: dates[n + 1])]
 
 
-def _series(folders: list[Folder]) -> tuple[dict[str, list[Point]], list[str]]:
-    """By a cell's axes, and also by hardware where one folder has it on several models."""
+def _points(folders: list[Folder]) -> tuple[dict[Cell, list[Point]], list[str]]:
     points: list[Point] = []
     left_out: list[tuple[str, str]] = []
     seen: set[tuple[str, float | None]] = set()
@@ -115,47 +126,92 @@ def _series(folders: list[Folder]) -> tuple[dict[str, list[Point]], list[str]]:
             if len(fresh) < len(row.runs):
                 left_out.append(("Copies of earlier records say nothing new", folder.name))
             points.append(Point(place, folder, replace(row, runs=fresh)))
-    rows = Counter((point.place, point.row.cell) for point in points)
-    mixed = {cell for (_, cell), count in rows.items() if count > 1}
-
-    def name(row: CellRuns) -> str:
-        return f"{row.cell.name} ({row.hardware})" if row.cell in mixed else row.cell.name
-
     notes = [
         f"{why}, and are left out. They are in {some_of(names)}."
         for why, names in grouped(dict.fromkeys(left_out)).items()
     ]
-    return grouped((name(point.row), point) for point in points), notes
+    return grouped((point.row.cell, point) for point in points), notes
 
 
-def _traced(
-    name: str, all_points: list[Point], folders: int, threshold_percent: float, tested: int
-) -> Traced:
-    points = [point for point in all_points if point.times]
-    traced = Traced(name, points, "new", "It is ok in only one folder.")
-    if len(points) > 1:
-        course = find_changes([point.times for point in points], tested)
-        traced = Traced(
-            name,
-            points,
-            *_verdict(course, threshold_percent),
-            course,
-            [_changes_at(step, points) for step in course.steps],
-            changes(points[0].row, points[-1].row) if course.drift else [],
-        )
-    last, since = all_points[-1], f"It was last ok in {points[-1].folder.name}."
-    if last.place == folders - 1 and not last.times:
-        if last.row.status == "ok":
-            stale: Verdict = "regression" if traced.verdict == "regression" else "inconclusive"
-            return replace(traced, verdict=stale, reason="The last folder has no new timing of it.")
-        status = f"Its status in the last folder: {status_words(last.row.status)}."
-        reason = "" if last.row.status == PENDING else last.row.reason
-        return replace(traced, verdict="lost", reason=f"{since} {status} {reason}".strip())
+def _series(points: list[Point], alike_hosts: bool) -> list[tuple[str, list[Point]]]:
+    """A cell's timed points by name, apart for each machine and each way of timing."""
+
+    def machine_of(run: Run) -> tuple[str | None, ...]:
+        machine = run.record.machine
+        return machine.hardware, machine.cpu, None if alike_hosts else machine.host
+
+    by_machine = grouped(
+        (machine, replace(point, row=replace(point.row, runs=tuple(runs))))
+        for point in points
+        for machine, runs in grouped((machine_of(run), run) for run in point.row.runs).items()
+    )
+    found = [
+        ((*machine, f"timed {way_of(*(point.row for point in alike))}"), alike)
+        for machine, own in by_machine.items()
+        for alike in by_way((point for point in own if point.times), lambda point: point.row)
+    ]
+    columns = zip(*(traits for traits, _ in found), strict=True)
+    telling = [n for n, values in enumerate(columns) if len(set(values)) > 1]
+
+    def name(traits: tuple[str | None, ...]) -> str:
+        words = ", ".join(dict.fromkeys(traits[n] or "unknown" for n in telling))
+        return points[0].row.cell.name + f" ({words})" * bool(words)
+
+    return [(name(traits), alike) for traits, alike in found]
+
+
+def _traced(name: str, points: list[Point], threshold_percent: float, tested: int) -> Traced:
+    if len({point.place for point in points}) < 2:
+        return Traced(name, points, "new", "It is ok in only one folder.")
+    course = find_changes([point.times for point in points], tested)
+    return Traced(
+        name,
+        points,
+        *_verdict(course, threshold_percent),
+        course,
+        [_changes_at(step, points) for step in course.steps],
+        changes(points[0].row, points[-1].row) if course.drift else [],
+    )
+
+
+def _at_present(series: list[Traced], all_points: list[Point], folders: int) -> list[Traced]:
+    """The verdicts of one cell's series, given what the last folder holds of the cell."""
+    end = max((traced.points[-1].place for traced in series), default=0)
+    latest = [traced for traced in series if traced.points[-1].place == end]
+    # Machines may be measured in turn. One that has missed its turn is no longer in use.
+    before = [point.place for traced in latest for point in traced.points if point.place < end]
+    turn_began = max(before, default=end - 1)
+
+    def judged(traced: Traced) -> Traced:
+        last = traced.points[-1]
+        if last.place <= turn_began:
+            reason = f"It was last measured like this in {last.folder.name}."
+            return replace(traced, verdict="dropped", reason=reason)
+        if last.place < end:
+            return traced
+        if not before and any(other.points[0].place < end for other in series):
+            reason = "No earlier folder has it on this machine, timed in this way."
+            traced = replace(traced, verdict="inconclusive", reason=reason)
+        return traced if end == folders - 1 else _absent(traced, all_points[-1], folders)
+
+    found = [judged(traced) for traced in series]
+    if end < folders - 2 and all_points[-1].place < folders - 1:  # it has left the study
+        return [replace(traced, verdict="dropped") for traced in found]
+    return found
+
+
+def _absent(traced: Traced, last: Point, folders: int) -> Traced:
+    """For a cell of which the last folder has no timing."""
+    since = f"It was last ok in {traced.points[-1].folder.name}."
     if last.place < folders - 1:
         # A cell that was taken out of the study raises the alarm once, and not for ever.
-        verdict: Verdict = "lost" if points[-1].place == folders - 2 else "dropped"
-        return replace(traced, verdict=verdict, reason=f"{since} The last has no run of it.")
-    return traced
+        return replace(traced, verdict="lost", reason=f"{since} The last has no run of it.")
+    if last.row.status == "ok":
+        stale: Verdict = "regression" if traced.verdict == "regression" else "inconclusive"
+        return replace(traced, verdict=stale, reason="The last folder has no new timing of it.")
+    status = f"Its status in the last folder: {status_words(last.row.status)}."
+    reason = "" if last.row.status == PENDING else last.row.reason
+    return replace(traced, verdict="lost", reason=f"{since} {status} {reason}".strip())
 
 
 def _changes_at(step: Step, points: list[Point]) -> list[str]:

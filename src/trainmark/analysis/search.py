@@ -11,11 +11,12 @@ from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import PENDING, CellRuns
 from trainmark.analysis.rounds import Wanted, paired_runs
 from trainmark.analysis.run import Run
-from trainmark.analysis.speedup import baseline_rows
+from trainmark.analysis.speedup import baseline_rows, target_rate, throughput
+from trainmark.analysis.timed_alike import by_way, way_of
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import UNFINISHED
 from trainmark.stats import race, sequential
-from trainmark.stats.intervals import Estimate, geometric_mean
+from trainmark.stats.intervals import ERROR, Estimate, geometric_mean
 
 # The repeats from here on time the winner afresh. They have no say in who wins.
 FIRST_FRESH = 1000
@@ -26,7 +27,7 @@ class Search:
     """Its figures are rates, of which more is better: see `rate_of`."""
 
     winner: CellRuns | None
-    tied: list[CellRuns]
+    tied: list[CellRuns]  # not shown to be worse
     barred: dict[CellRuns, str]  # why each cannot win
     race_runs: Wanted  # that the race needs next
     is_resolved: bool  # no other cell may beat the winner by more than the resolution
@@ -34,6 +35,7 @@ class Search:
     rate: Estimate | None = None  # from the fresh rounds alone
     baseline: CellRuns | None = None  # None too if it has no rate
     gain: Estimate | None = None
+    same: list[CellRuns] = field(default_factory=list)  # of the tied, within the resolution
 
     @property
     def finished(self) -> bool:
@@ -42,8 +44,7 @@ class Search:
 
 def rate_of(run: Run, manifest: Manifest) -> float | None:
     """Samples, or arrivals at the target, for a second or for a unit of money."""
-    to_target = run.time_to_target_s and 1 / run.time_to_target_s
-    per_s = to_target if aims_at_target(manifest) else run.samples_per_s
+    per_s = target_rate(run) if aims_at_target(manifest) else run.samples_per_s
     if run.record.status != "ok" or not per_s:
         return None
     if manifest.search != "cost":
@@ -58,6 +59,7 @@ def aims_at_target(manifest: Manifest) -> bool:
 
 def search_of(cells: list[CellRuns], manifest: Manifest) -> Search:
     entered = [row for row in cells if not row.imported and (row.runs or row.status == PENDING)]
+    entered, unlike = _timed_alike(entered)
     alike = grouped((row.key, row) for row in entered)
     rows = [max(split, key=lambda row: len(row.runs)) for split in alike.values()]
     rates = {key: _rates(split, manifest) for key, split in alike.items()}
@@ -67,6 +69,7 @@ def search_of(cells: list[CellRuns], manifest: Manifest) -> Search:
     barred = {row: reason for row, reason in reasons.items() if reason}
 
     scores = _scores([rates[row.key] for row in rows], [row in barred for row in rows])
+    barred |= unlike
     resolution = manifest.resolution or 0.0
     wanted = [(rows[cell].key, round_) for cell, round_ in race.next_runs(scores, resolution)]
     standing = race.standing(scores, resolution)
@@ -80,7 +83,22 @@ def search_of(cells: list[CellRuns], manifest: Manifest) -> Search:
         over = None
     sides = {row.key: rates[row.key] for row in (winner, over) if row}
     fresh, rate, gain = _afresh(sides, manifest)
-    return Search(winner, tied, barred, wanted, is_resolved, fresh, rate, over, gain)
+    same = [rows[cell] for cell in standing.same]
+    return Search(winner, tied, barred, wanted, is_resolved, fresh, rate, over, gain, same)
+
+
+def _timed_alike(rows: list[CellRuns]) -> tuple[list[CellRuns], dict[CellRuns, str]]:
+    """The rows that were timed as most runs were, and why the cells with no such row cannot win."""
+    groups = by_way(rows, lambda row: row)
+    most = max(groups, key=lambda group: sum(len(row.runs) for row in group), default=[])
+    kept = {row for row in rows if not any(map(throughput, row.counted))}.union(most)
+    keys, usual = {row.key for row in kept}, way_of(*most)
+    unlike = {
+        row: f"it was timed {way_of(row)}, and the others {usual}"
+        for row in rows
+        if row.key not in keys
+    }
+    return [row for row in rows if row in kept], unlike
 
 
 def _rates(split: list[CellRuns], manifest: Manifest) -> dict[int, float | None]:
@@ -117,10 +135,16 @@ def _afresh(
     """The runs still needed, the winner's rate and its gain. `sides` has the winner first."""
     fresh = [{n: r for n, r in own.items() if n >= FIRST_FRESH and r} for own in sides.values()]
     mine, theirs = fresh[0], fresh[-1]
-    mean = sequential.estimate if manifest.auto_repeats else geometric_mean
-    rate = mean(list(mine.values())) if mine else None
+
+    def mean(values: list[float], error: float) -> Estimate:
+        if manifest.auto_repeats:
+            return sequential.estimate(values, error)
+        return geometric_mean(values, 1 - error)
+
+    rate = mean(list(mine.values()), ERROR) if mine else None
     paired = sorted(mine.keys() & theirs.keys())
-    gain = mean([mine[n] / theirs[n] for n in paired]) if paired and len(sides) > 1 else None
+    ratios = [mine[n] / theirs[n] for n in paired]
+    gain = mean(ratios, race.GAIN_ERROR) if paired and len(sides) > 1 else None
     if gain and manifest.auto_repeats:
         count = sequential.more_rounds_for(gain, manifest.resolution or 0.0)
     else:

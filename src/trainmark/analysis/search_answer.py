@@ -89,12 +89,14 @@ def _paragraphs(search: Search, summary: Summary) -> Iterator[str]:
     else:
         chose = "chose" if search.is_resolved else "is led by"
         yield f"{aim} {chose} {listed([search.winner])}. {' '.join(_figures(search, summary))}"
-        if search.tied:
-            yield f"Tied with it, as they are not shown to be worse: {listed(search.tied)}."
-        else:
+        within = f"{100 * (manifest.resolution or 0):g}%"
+        if search.same:
+            yield f"These tie with it, within {within}: {listed(search.same)}."
+        if unsure := [row for row in search.tied if row not in search.same]:
+            bound = f" None of them is better by more than {within}." * search.is_resolved
+            yield f"The runs cannot tell whether these are worse: {listed(unsure)}.{bound}"
+        if not search.tied:
             yield "Every other setting is clearly worse, or cannot win."
-        if search.tied and search.is_resolved:
-            yield f"None of these is better by more than {100 * (manifest.resolution or 0):g}%."
     for reason, rows in grouped((why, row) for row, why in search.barred.items()).items():
         yield f"Cannot win, as {reason}: {listed(rows)}."
     if not search.finished:

@@ -9,9 +9,10 @@ from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import Run, known
 from trainmark.analysis.software import differences
+from trainmark.analysis.timed_alike import are_alike
 from trainmark.spec.cell import LARGEST, Cell, always_compiles, axes_of, baseline_of
 from trainmark.stats import sequential
-from trainmark.stats.intervals import CONFIDENCE, Estimate, geometric_mean, unpaired_ratio
+from trainmark.stats.intervals import Estimate, LogMean, geometric_mean, log_difference, log_mean
 
 Rate = Callable[[Run], float | None]
 NO_COMMON_ROUND = "no round in common"
@@ -19,9 +20,15 @@ NO_COMMON_ROUND = "no round in common"
 
 @dataclass(frozen=True)
 class Speedup:
+    """Its interval is for it alone, and it has no verdict, until `Verdicts` has judged it."""
+
     ratio: Estimate
     over: CellRuns
+    rate: Rate
+    logs: LogMean
+    is_sequential: bool
     notes: tuple[str, ...] = ()
+    verdict: sequential.Verdict = "not settled"
 
 
 def throughput(run: Run) -> float | None:
@@ -32,6 +39,10 @@ def epoch_rate(run: Run) -> float | None:
     return run.epoch_s and 1 / run.epoch_s
 
 
+def target_rate(run: Run) -> float | None:
+    return run.time_to_target_s and 1 / run.time_to_target_s
+
+
 def mean_over_rounds(row: CellRuns, values: list[float]) -> Estimate:
     """With the interval that suits the way in which the number of its rounds was chosen."""
     return sequential.estimate(values) if row.is_sequential else geometric_mean(values)
@@ -39,7 +50,7 @@ def mean_over_rounds(row: CellRuns, values: list[float]) -> Estimate:
 
 def speedup(row: CellRuns, over: CellRuns, rate: Rate | None = None) -> Speedup | None:
     """By samples a second, or by epoch time where a side has no timed windows."""
-    if row.status != "ok" or over.status != "ok":
+    if row.status != "ok" or over.status != "ok" or not are_alike(row, over):
         return None
     notes = []
     if rate is None:
@@ -52,29 +63,25 @@ def speedup(row: CellRuns, over: CellRuns, rate: Rate | None = None) -> Speedup 
     if not tops or not bottoms:
         return None
     if pairs := _rounds(tops, bottoms):
-        ratio = mean_over_rounds(row, [(rate(a) or 0) / (rate(b) or 1) for a, b in pairs])
+        logs = log_mean([(rate(a) or 0) / (rate(b) or 1) for a, b in pairs])
         # A baseline runs for as long as any cell needs it, so its spare rounds are no mishap.
         unused = len(tops) + len(bottoms) - 2 * len(pairs)
         if unused and not row.is_sequential:
             notes.append(f"leaves out runs with no partner in their round: {unused}")
     else:
-        runs = min(len(tops), len(bottoms))
-        confidence = sequential.confidence_at(runs) if row.is_sequential else CONFIDENCE
-        ratio = unpaired_ratio(known(map(rate, tops)), known(map(rate, bottoms)), confidence)
+        logs = log_difference(*(log_mean(known(map(rate, side))) for side in (tops, bottoms)))
         notes.append(NO_COMMON_ROUND)
     if row is not over:
         notes += _unlike_conditions(pairs or [(tops[0], bottoms[0])])
-    return Speedup(ratio, over, tuple(notes))
+    ratio = sequential.interval(logs) if row.is_sequential else logs.interval()
+    return Speedup(ratio, over, rate, logs, row.is_sequential, tuple(notes))
 
 
-def baseline_speedups(
+def baselines(
     cells: list[CellRuns], baseline: Mapping[str, Any]
-) -> dict[CellRuns, Speedup | None]:
-    found = {}
-    for row, candidates in baseline_rows(cells, baseline).items():
-        over = _nearest(row, candidates)
-        found[row] = speedup(row, over) if over else None
-    return found
+) -> dict[CellRuns, CellRuns | None]:
+    """The row that each is compared with, if that is ok."""
+    return {row: _nearest(row, rows) for row, rows in baseline_rows(cells, baseline).items()}
 
 
 def baseline_rows(
@@ -126,11 +133,18 @@ def _nearest(row: CellRuns, candidates: Iterable[CellRuns]) -> CellRuns | None:
         return {(n, fact) for three in facts for n, fact in enumerate(three) if fact}
 
     def likeness(other: CellRuns) -> tuple[int, ...]:
-        alike = other.imported == row.imported, other.hardware == row.hardware
+        alike = (
+            other.imported == row.imported,
+            are_alike(row, other),
+            other.hardware == row.hardware,
+        )
         return other is row, *alike, len(places(other) & mine)
 
+    found = [other for other in candidates if other.status == "ok"]
+    if len(found) < 2:
+        return found[0] if found else None
     mine = places(row)
-    return max((other for other in candidates if other.status == "ok"), key=likeness, default=None)
+    return max(found, key=likeness)
 
 
 def _same_epochs(row: CellRuns, over: CellRuns) -> bool:

@@ -22,19 +22,21 @@ from trainmark.analysis.peaks import utilization
 from trainmark.analysis.run import known, positive
 from trainmark.analysis.speedup import (
     Speedup,
-    baseline_speedups,
     mean_over_rounds,
     scaling_efficiencies,
 )
 from trainmark.analysis.spending import Pace
+from trainmark.analysis.timed_alike import are_alike, way_of
+from trainmark.analysis.verdicts import Verdicts
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import Record
 from trainmark.spec.metrics import ACCURACY
-from trainmark.stats import sequential
 from trainmark.stats.intervals import Estimate, mean_and_range
 
 # For records that did not count their backward pass: it takes two products for each forward one.
 TRAINING_PASSES = 3
+UNLIKE = "timed differently"  # in the place of a speed-up
+_NOT_COMPARED = "Such runs are not compared. Run the study again, which times all cells alike."
 _BEYOND_PEAK = Caution(
     "It has no MFU, as its FLOPs a second would exceed the peak of its devices.",
     "Check peak_tflops in its profile, and measure again with --config remeasure=true.",
@@ -77,6 +79,7 @@ class Row:
     mfu: float | None = None
     input_wait_share: Estimate | None = None
     resolution: float | None = None
+    unlike: str = ""  # why it has no speed-up, if its baseline was timed in another way
 
     @property
     def verdict(self) -> str | None:
@@ -87,12 +90,9 @@ class Row:
             return "baseline"
         if ratio.low is None:
             return "no interval"
-        found = sequential.verdict(ratio, self.resolution) if self.resolution else None
-        if found == "same" or (found and self.of.is_sequential):
-            return found
-        if not ratio.excludes(1):
+        if self.speedup.verdict == "not settled" and not self.of.is_sequential:
             return "no clear difference"
-        return "faster" if ratio.value > 1 else "slower"
+        return self.speedup.verdict
 
     @property
     def speedup_notes(self) -> list[str]:
@@ -100,7 +100,7 @@ class Row:
         if self.resolution and self.verdict == "same":
             marks.append(f"the same within {100 * self.resolution:g}%")
         marks += ["not settled"] * (self.verdict == "not settled")
-        return [*marks, *self.speedup.notes] if self.speedup else []
+        return [*marks, *self.speedup.notes] if self.speedup else [self.unlike] * bool(self.unlike)
 
     def cost_of(self, seconds: Estimate | None) -> float | None:
         """In the currency of the profile's price."""
@@ -118,6 +118,7 @@ class Summary:
     results: Results
     labels: Labels
     rows: list[Row]
+    verdicts: Verdicts
 
     @property
     def manifest(self) -> Manifest:
@@ -133,21 +134,19 @@ class Summary:
 def summarise(results: Results) -> Summary:
     manifest, cells = results.manifest, results.cells
     audits = audit_cells(cells)
-    speedups = baseline_speedups(cells, manifest.baseline)
+    verdicts = Verdicts(cells, manifest)
     scaling = scaling_efficiencies(cells)
     ceilings = _ceilings(results.stored)
     pace = Pace(run.record for of in cells if manifest.auto_repeats for run in of.runs)
-    rows = [
-        _row(of, manifest, audits, speedups[of], scaling.get(of), ceilings, pace) for of in cells
-    ]
-    return Summary(results, Labels(manifest.labels, cells), rows)
+    rows = [_row(of, manifest, audits, verdicts, scaling.get(of), ceilings, pace) for of in cells]
+    return Summary(results, Labels(manifest.labels, cells), rows, verdicts)
 
 
 def _row(
     of: CellRuns,
     manifest: Manifest,
     audits: dict[CellRuns, Audit],
-    speedup: Speedup | None,
+    verdicts: Verdicts,
     scaling: Speedup | None,
     ceilings: dict[object, float],
     pace: Pace,
@@ -174,6 +173,10 @@ def _row(
         for run in runs
     )
     price = positive(manifest.price_per_hour.get(of.cell.device))
+    speedup, baseline = verdicts.speedups[of], verdicts.baselines[of]
+    unlike = ""
+    if baseline and not speedup and of.status == "ok" and not are_alike(of, baseline):
+        unlike = f"It was timed {way_of(of)}, and its baseline {way_of(baseline)}."
     compared = speedup if speedup and speedup.over is not of else None
     sides = (of, compared.over) if compared else ()
     intervals = {"step time": step_ms, "speed-up": compared.ratio if compared else None}
@@ -217,9 +220,11 @@ def _row(
             *wide_interval(intervals if of.status == "ok" and not of.is_sequential else {}),
             *(in_sequence(of, compared.over) if compared and manifest.interleave else ()),
             *([_BEYOND_PEAK] if beyond_peak else ()),
+            *([Caution(unlike, _NOT_COMPARED)] if unlike else ()),
             *unsettled(of, compared, manifest, pace),
         ],
-        resolution=manifest.resolution,
+        resolution=verdicts.resolution,
+        unlike=unlike,
     )
 
 

@@ -1,11 +1,13 @@
 """`repeats: auto`: more rounds for the comparisons that are not settled, and for no others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from trainmark.analysis.load import CellRuns, rows_of
 from trainmark.analysis.rounds import Wanted, paired_runs
 from trainmark.analysis.run import known
-from trainmark.analysis.speedup import NO_COMMON_ROUND, baseline_rows, baseline_speedups
+from trainmark.analysis.speedup import NO_COMMON_ROUND, baseline_rows
+from trainmark.analysis.verdicts import Verdicts
+from trainmark.records.manifest import Manifest
 from trainmark.records.record import Record
 from trainmark.spec.run import RunSpec
 from trainmark.stats import sequential
@@ -18,22 +20,30 @@ def suits(settings: StudyConfig) -> bool:
 
 
 def next_wave(study: Study, records: Mapping[str, Sequence[Record]]) -> list[RunSpec]:
-    resolution = study.settings.resolution
-    rows = rows_of(study.manifest(lambda spec: None), records)
-    gains, baselines = baseline_speedups(rows, study.baseline), baseline_rows(rows, study.baseline)
+    manifest = study.manifest(lambda spec: None)
+    taken = {key: {record.spec.repeat for record in own} for key, own in records.items()}
+    return study.runs(wanted_runs(rows_of(manifest, records), manifest, taken))
+
+
+def wanted_runs(
+    rows: list[CellRuns], manifest: Manifest, taken: Mapping[str, Collection[int]]
+) -> Wanted:
+    """By the verdicts that the report would give. `taken` has each key's repeats."""
+    verdicts = Verdicts(rows, manifest)
+    gains, resolution = verdicts.speedups, verdicts.resolution
+    baselines = baseline_rows(rows, manifest.baseline)
     wanted: Wanted = []
     for row in filter(_mostly_trains, rows):
         gain = gains[row]
         over = gain.over if gain else next(iter(baselines[row]), row)
         if over is row or not _mostly_trains(over):
-            over, count = row, _more_of_its_own(row, None if study.baseline else resolution)
+            over, count = row, _more_of_its_own(row, None if manifest.baseline else resolution)
         elif gain and NO_COMMON_ROUND not in gain.notes:
             count = sequential.more_rounds_for(gain.ratio, resolution)
         else:
             count = sequential.FIRST_LOOK
-        taken = {of.key: {r.spec.repeat for r in records.get(of.key, ())} for of in (row, over)}
-        wanted += paired_runs(taken, count)
-    return study.runs(run for run in wanted if run[1] < sequential.LAST_LOOK)
+        wanted += paired_runs({of.key: taken.get(of.key, ()) for of in (row, over)}, count)
+    return [run for run in wanted if run[1] < sequential.LAST_LOOK]
 
 
 def _rates(row: CellRuns) -> list[float]:

@@ -30,6 +30,7 @@ def _outcome(search: Search, summary: Summary) -> dict[str, Any]:
     return {
         "best": winner.cell.levels if winner else None,
         "tied": [row.cell.levels for row in search.tied],
+        "same": [row.cell.levels for row in search.same],
         "finished": search.finished,
         "search": manifest.search,
         "resolution": manifest.resolution,

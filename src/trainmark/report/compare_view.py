@@ -42,6 +42,8 @@ def _as_json(cell: Compared) -> dict[str, object]:
         "ratio_low": ratio.low if ratio else None,
         "ratio_high": ratio.high if ratio else None,
         "changes": cell.changes,
+        "audit": cell.audit.verdict if cell.audit else None,
+        "audit_detail": cell.audit.detail if cell.audit else None,
     }
 
 
@@ -67,6 +69,11 @@ def print_text(comparison: Comparison) -> None:
     for line in table if cells else []:
         print("  ".join(text.ljust(n) for text, n in zip(line, widths, strict=True)).rstrip())
     said = [(cell.reason, cell.row.name) for cell in cells if cell.reason]
+    said += [
+        (f"Whether it computes the same is unknown. {cell.audit.detail}", cell.row.name)
+        for cell in cells
+        if cell.audit and cell.audit.verdict == "unknown"
+    ]
     said += [(f"changed {text}", cell.row.name) for cell in cells for text in cell.changes]
     for cell in cells:
         for side, row in ("OLD", cell.old), ("NEW", cell.new):
@@ -109,10 +116,16 @@ def _conclusion(comparison: Comparison) -> str:
     if comparison.exit_status == REGRESSION:
         return (
             f"Regression. Cells over {threshold} slower: {counts['regression']}; "
-            f"lost: {counts['lost']}; too noisy to tell: {counts['inconclusive']}."
+            f"lost: {counts['lost']}; computing something else: {counts['differs']}; "
+            f"cannot tell: {counts['inconclusive']}."
         )
     if not counts["inconclusive"]:
         return "Too little data to tell: no cell is ok in both folders."
+    if untimed := sum(c.verdict == "inconclusive" and not c.times for c in comparison.cells):
+        return (
+            f"Cannot tell: {untimed} of {len(comparison.cells)} cells were not timed alike. "
+            "Measure both sides with the same `interleave` and `timed_seconds`."
+        )
     return (
         f"Too noisy to tell for {counts['inconclusive']} of {len(comparison.cells)} cells. "
         "Raise repeats on both sides, use a quieter machine, or raise --threshold."

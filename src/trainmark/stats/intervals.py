@@ -3,13 +3,16 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import NamedTuple
 
-CONFIDENCE = 0.95
+CONFIDENCE, ERROR = 0.95, 0.05
 # Two runs far apart give an interval that no float holds. A factor of e**100 says the same.
 _WIDEST_LOG = 100.0
 MOST_REPEATS = 1000
+# A pooled variance is never below a pair's own, which makes it about this much too large.
+_POOLING_COSTS = 1.05
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,9 @@ class Estimate:
     low: float | None = None
     high: float | None = None
     n: int = 1
+    # What a comparison's interval was made from, to estimate what more runs would give.
+    deviation: float | None = field(default=None, compare=False)  # of one round's logarithm
+    error: float = field(default=ERROR, compare=False)
 
     @property
     def margin(self) -> float | None:
@@ -35,15 +41,67 @@ class Estimate:
     def times(self, factor: float) -> "Estimate":
         if self.low is None or self.high is None:
             return Estimate(self.value * factor, n=self.n)
-        return Estimate(self.value * factor, self.low * factor, self.high * factor, self.n)
+        return replace(
+            self, value=self.value * factor, low=self.low * factor, high=self.high * factor
+        )
+
+
+class Variance(NamedTuple):
+    value: float
+    freedom: float
+
+
+@dataclass(frozen=True)
+class LogMean:
+    """The mean of `n` logarithms, and how one of them varies. It gives any interval."""
+
+    mean: float
+    variance: Variance
+    n: int
+    pooled: Variance | None = None  # with what other cells show of the noise
+
+    def interval(self, error: float = ERROR) -> Estimate:
+        if self.n == 1:
+            return Estimate(math.exp(self.mean))
+        variance, quantile = self.variance.value, t_quantile(self.variance.freedom, 1 - error)
+        if self.pooled:
+            # Half of the error is kept back for a noisy cell that looks as quiet as the rest.
+            pooled_quantile = t_quantile(self.pooled.freedom, 1 - error / 2)
+            if pooled_quantile * _POOLING_COSTS < quantile:
+                variance, quantile = self.pooled.value, pooled_quantile
+        half = min(quantile * math.sqrt(variance / self.n), _WIDEST_LOG)
+        value, low, high = (math.exp(self.mean + by) for by in (0, -half, half))
+        return Estimate(value, low, high, self.n, math.sqrt(variance), error)
+
+
+def log_mean(values: Sequence[float]) -> LogMean:
+    """Of at least one positive value."""
+    logs, n = [math.log(value) for value in values], len(values)
+    mean = math.fsum(logs) / n
+    squares = math.fsum((log - mean) ** 2 for log in logs)
+    return LogMean(mean, Variance(squares / max(n - 1, 1), n - 1), n)
+
+
+def log_difference(top: LogMean, bottom: LogMean) -> LogMean:
+    """Of independent runs, by Welch's method."""
+    n = min(top.n, bottom.n)
+
+    def welch(one: Variance, other: Variance) -> Variance:
+        squared_error = one.value / top.n + other.value / bottom.n
+        share = one.value / top.n / squared_error if squared_error else 0.5
+        freedom = 1 / (share**2 / one.freedom + (1 - share) ** 2 / other.freedom)
+        return Variance(n * squared_error, freedom)
+
+    own = welch(top.variance, bottom.variance) if n > 1 else Variance(0, 0)
+    pooled = welch(top.pooled, bottom.pooled) if top.pooled and bottom.pooled else None
+    return LogMean(top.mean - bottom.mean, own, n, pooled)
 
 
 def geometric_mean(values: Sequence[float], confidence: float = CONFIDENCE) -> Estimate:
     """Of at least one positive value."""
     if len(values) == 1:
         return Estimate(values[0])
-    mean, squared_error = _log_mean(values)
-    return _interval(mean, squared_error, len(values) - 1, len(values), confidence)
+    return log_mean(values).interval(1 - confidence)
 
 
 def paired_ratio(pairs: Sequence[tuple[float, float]], confidence: float = CONFIDENCE) -> Estimate:
@@ -55,14 +113,7 @@ def unpaired_ratio(
     tops: Sequence[float], bottoms: Sequence[float], confidence: float = CONFIDENCE
 ) -> Estimate:
     """The ratio of two geometric means from independent runs, with Welch's interval."""
-    n = min(len(tops), len(bottoms))
-    if n == 1:
-        return Estimate(geometric_mean(tops).value / geometric_mean(bottoms).value)
-    (top, top_error), (bottom, bottom_error) = _log_mean(tops), _log_mean(bottoms)
-    squared_error = top_error + bottom_error
-    share = top_error / squared_error if squared_error else 0.5
-    freedom = 1 / (share**2 / (len(tops) - 1) + (1 - share) ** 2 / (len(bottoms) - 1))
-    return _interval(top - bottom, squared_error, freedom, n, confidence)
+    return log_difference(log_mean(tops), log_mean(bottoms)).interval(1 - confidence)
 
 
 def mean_and_range(values: Sequence[float]) -> Estimate:
@@ -75,35 +126,20 @@ def mean_and_range(values: Sequence[float]) -> Estimate:
 
 
 def repeats_needed(estimate: Estimate, margin: float = 0.05) -> int | None:
-    """How many runs as noisy as these give a 95% interval within `margin`, up to MOST_REPEATS."""
+    """How many runs as noisy as these give an interval within `margin`, up to MOST_REPEATS."""
     if estimate.margin is None:
         return None
-    deviation = math.log1p(estimate.margin) / _half_width(estimate.n)
+
+    def half_width(n: int) -> float:
+        return t_quantile(n - 1, 1 - estimate.error) / math.sqrt(n)
+
+    deviation = estimate.deviation or math.log1p(estimate.margin) / half_width(estimate.n)
     return bisect_left(
         range(MOST_REPEATS),
         True,
         lo=2,
-        key=lambda n: deviation * _half_width(n) <= math.log1p(margin),
+        key=lambda n: deviation * half_width(n) <= math.log1p(margin),
     )
-
-
-def _half_width(n: int) -> float:
-    """Of the interval from n values, in standard deviations."""
-    return t_quantile(n - 1, CONFIDENCE) / math.sqrt(n)
-
-
-def _log_mean(values: Sequence[float]) -> tuple[float, float]:
-    """The mean logarithm, and the square of its standard error."""
-    logs = [math.log(value) for value in values]
-    mean = math.fsum(logs) / len(logs)
-    return mean, math.fsum((log - mean) ** 2 for log in logs) / (len(logs) - 1) / len(logs)
-
-
-def _interval(
-    mean: float, squared_error: float, freedom: float, n: int, confidence: float
-) -> Estimate:
-    half = min(t_quantile(freedom, confidence) * math.sqrt(squared_error), _WIDEST_LOG)
-    return Estimate(math.exp(mean), math.exp(mean - half), math.exp(mean + half), n)
 
 
 @lru_cache(maxsize=4096)

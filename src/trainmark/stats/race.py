@@ -5,26 +5,31 @@ round. A run that was not made is NaN, and one that puts its cell out of the rac
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainmark.stats.intervals import CONFIDENCE, t_quantile
+from trainmark.stats.intervals import ERROR, t_quantile
 
 OUT = -math.inf
+# A search states differences in three places, which share the error: that cells are worse than
+# the winner, the winner's gain, and the table's speed-ups.
+_WORSE_ERROR, GAIN_ERROR, TABLE_ERROR = 0.02, 0.02, 0.01
 # The race is judged after so many rounds. The looks share the error equally.
 LOOKS = (1, 2, 3, 4, 6, 8, 11, 15, 22, 33, 50, 75, 110)
 # One round says nothing of the noise. The cells near the front measure it in a second, and the
 # rest wait to be judged by it.
 _NEAR = math.log(1.25)
 _FEWEST_NEAR = 6
+_NOISIER = 3  # times the pooled variance
 
 
 @dataclass(frozen=True)
 class Standing:
     leader: int | None  # None if no cell can win
     tied: list[int]  # not shown to be behind the leader, best first
-    racing: list[int]  # the leader and all that may beat it by more than the resolution, if any do
+    racing: list[int]  # the leader and all that need more rounds, if any do
+    same: list[int] = field(default_factory=list)  # of the tied, shown to be within the resolution
 
 
 def next_runs(scores: np.ndarray, resolution: float) -> list[tuple[int, int]]:
@@ -75,13 +80,26 @@ def standing(scores: np.ndarray, resolution: float) -> Standing:
     gaps = (values[rivals] - values[leader]) * common
     lead = gaps.sum(axis=1) / rounds
     own = (((gaps - lead[:, None]) * common) ** 2).sum(axis=1) / np.maximum(rounds - 1, 1)
-    # One-sided: only a cell that is made to look too slow can cost the best its place.
-    error = (1 - CONFIDENCE) / len(rivals) / len(LOOKS)
     # A pair that scatters more than the rest, as after a stall, is judged by its own scatter.
-    margin = t_quantile(freedom, 1 - 2 * error) * np.sqrt(np.maximum(2 * variance, own) / rounds)
-    tied, threats = (cells[rivals[lead + margin >= by]] for by in (0, math.log1p(resolution)))
+    spread = np.sqrt(np.maximum(2 * variance, own) / rounds)
+
+    def margin(error: float, tests: int, freedoms: np.ndarray) -> np.ndarray:
+        confidence = 1 - 2 * error / tests / len(LOOKS)
+        return np.asarray([t_quantile(each, confidence) for each in freedoms.tolist()] * spread)
+
+    # One-sided: only a cell that is made to look too slow can cost the best its place.
+    reach = lead + margin(ERROR, len(rivals), np.full(len(rivals), freedom))
+    # Any cell may come to lead by luck, so to call one worse is to have tested every pair.
+    # The pool says little about a pair that is much noisier.
+    freedoms = np.where(own > _NOISIER * 2 * variance, np.minimum(2 * rounds, freedom), freedom)
+    wide = margin(_WORSE_ERROR, len(cells) * len(rivals), freedoms)
+    is_tied = lead + wide >= 0
+    same = cells[rivals[is_tied & (np.abs(lead) + wide <= math.log1p(resolution))]]
+    # One that is all but shown to be worse runs on until it is, which seldom takes long.
+    threats = cells[rivals[(reach >= math.log1p(resolution)) | (is_tied & (reach < 0))]]
     first = int(cells[leader])
-    return Standing(first, tied.tolist(), [first, *threats.tolist()] if len(threats) else [])
+    racing = [first, *threats.tolist()] if len(threats) else []
+    return Standing(first, cells[rivals[is_tied]].tolist(), racing, same.tolist())
 
 
 def _fit(values: np.ndarray, ran: np.ndarray) -> tuple[np.ndarray, float, int]:

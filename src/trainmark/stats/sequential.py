@@ -6,9 +6,10 @@ comparison's intervals misses the truth is then at most 5%, whichever of them it
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
-from trainmark.stats.intervals import CONFIDENCE, Estimate, geometric_mean, t_quantile
+from trainmark.stats.intervals import ERROR, Estimate, LogMean, log_mean, t_quantile
 
 Verdict = Literal["faster", "slower", "same", "not settled"]
 
@@ -18,16 +19,22 @@ SHARES |= {75: 0.01, 110: 0.01, 165: 0.005, 250: 0.005}
 FIRST_LOOK, LAST_LOOK = min(SHARES), max(SHARES)
 
 
-def confidence_at(rounds: int) -> float:
+def confidence_at(rounds: int, error: float = ERROR) -> float:
     """Rounds that a budget ended between two looks take the share of the look that they missed."""
     look = next((look for look in SHARES if look >= rounds), LAST_LOOK)
-    return 1 - (1 - CONFIDENCE) * SHARES[look]
+    return 1 - error * SHARES[look]
 
 
-def estimate(values: Sequence[float]) -> Estimate:
-    """The geometric mean of a value or a ratio, one a round. It has no interval before a look."""
-    found = geometric_mean(values, confidence_at(len(values)))
-    return found if found.n >= FIRST_LOOK else Estimate(found.value, n=found.n)
+def interval(logs: LogMean, error: float = ERROR) -> Estimate:
+    """There is none before the first look. `error` is that of all looks together."""
+    if logs.n < FIRST_LOOK:
+        return Estimate(math.exp(logs.mean), n=logs.n)
+    return replace(logs.interval(1 - confidence_at(logs.n, error)), error=error)
+
+
+def estimate(values: Sequence[float], error: float = ERROR) -> Estimate:
+    """The geometric mean of a value or a ratio, one a round."""
+    return interval(log_mean(values), error)
 
 
 def verdict(ratio: Estimate, resolution: float) -> Verdict:
@@ -56,12 +63,12 @@ def rounds_to_settle(ratio: Estimate, resolution: float) -> int | None:
     """The first look that would settle it, if the ratio and its noise stay as they are."""
     if ratio.margin is None:
         return None
-    deviation = math.log1p(ratio.margin) / _half_width(ratio.n)
+
+    def half_width(rounds: int) -> float:
+        return t_quantile(rounds - 1, confidence_at(rounds, ratio.error)) / math.sqrt(rounds)
+
+    deviation = ratio.deviation or math.log1p(ratio.margin) / half_width(ratio.n)
     distance = abs(math.log(ratio.value))
     room = max(distance, math.log1p(resolution) - distance)
     later = (look for look in SHARES if look > ratio.n)
-    return next((look for look in later if deviation * _half_width(look) <= room), None)
-
-
-def _half_width(rounds: int) -> float:
-    return t_quantile(rounds - 1, confidence_at(rounds)) / math.sqrt(rounds)
+    return next((look for look in later if deviation * half_width(look) <= room), None)

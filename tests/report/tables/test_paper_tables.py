@@ -28,7 +28,7 @@ def test_doubtful_speedups_are_marked_and_the_marks_explained(tmp_path):
     write_tables(folder)
     text = (folder.tables / "summary.md").read_text()
     assert r"1.00 [0.78, 1.29]\~!" in text
-    assert r"\~ No clear difference" in text
+    assert r"\~ The runs cannot tell" in text
     assert "! This cell or its baseline disagrees" in text
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import level
-from trainmark.analysis.summary import Row
+from trainmark.analysis.summary import UNLIKE, Row
 from trainmark.report.figures import canvas
 from trainmark.report.figures.arrangement import Arrangement, group
 from trainmark.report.figures.canvas import Look
@@ -30,6 +30,7 @@ _GAP_MARKERS = {
     "timed out": "d",
     "not reached": ">",
     "no baseline": "|",
+    UNLIKE: "v",
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainmark.analysis.labels import status_words
-from trainmark.analysis.summary import Row
+from trainmark.analysis.summary import UNLIKE, Row
 from trainmark.report.figures.scales import Scale, needs_log, scale_for
 from trainmark.stats.intervals import Estimate
 
@@ -91,10 +91,10 @@ EPOCH_TIME = Quantity(
 SPEEDUP = Quantity(
     "speedup",
     "Speed-up",
-    "Speed-up over the baseline, paired by round. Whiskers are 95% intervals: one that crosses "
-    "the dashed line shows no clear difference.",
+    "Speed-up over the baseline, paired by round. Whiskers are 95% intervals, widened for the "
+    "number of comparisons. Where one crosses the dashed line, no difference is shown.",
     lambda row: row.speedup.ratio if row.speedup else None,
-    lacking=lambda row: "no baseline",
+    lacking=lambda row: UNLIKE if row.unlike else "no baseline",
     unequal=lambda row: row.unequal,
     reference=1.0,
     always_log=True,

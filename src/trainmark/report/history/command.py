@@ -11,9 +11,15 @@ from trainmark.report.verdict_folder import write_folder
 from trainmark.spec.paths import StudyFolder
 
 
-def run_history(paths: Sequence[Path], into: Path, threshold_percent: float, as_json: bool) -> int:
+def run_history(
+    paths: Sequence[Path],
+    into: Path,
+    threshold_percent: float,
+    as_json: bool,
+    alike_hosts: bool = False,
+) -> int:
     folders = [as_folder(str(path), load_results(StudyFolder(path))) for path in paths]
-    history = trace(folders, threshold_percent)
+    history = trace(folders, threshold_percent, alike_hosts)
     content = history_json(history)
     files = {"history.json": content.encode(), "history.png": history_figure(history)}
     write_folder(into, "history", files)

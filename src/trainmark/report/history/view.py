@@ -120,6 +120,10 @@ def _conclusion(history: History) -> str:
         )
     if not counts["inconclusive"]:
         return "Too little data to tell: no current cell is ok in two folders."
+    if unmatched := sum(c.verdict == "inconclusive" and not c.course for c in history.cells):
+        return (
+            f"Cannot tell: {unmatched} of {len(history.cells)} cells have nothing to compare with."
+        )
     return (
         f"Too noisy to tell for {counts['inconclusive']} of {len(history.cells)} cells. "
         "Add folders, raise repeats, or raise --threshold."

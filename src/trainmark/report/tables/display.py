@@ -5,17 +5,18 @@ from dataclasses import dataclass, replace
 
 from trainmark.analysis.evidence import observed
 from trainmark.analysis.labels import status_words
-from trainmark.analysis.summary import Row, Summary
+from trainmark.analysis.summary import UNLIKE, Row, Summary
 from trainmark.stats.intervals import Estimate
 from trainmark.stats.rounding import rounded, rounded_estimate, with_interval
 
 REHEARSAL = "This is a rehearsal: a shrunken run on the CPU, whose timings describe no accelerator."
 INTERVALS = "Brackets hold 95% intervals over runs."
 SEQUENTIAL = "They are widened to allow for stopping once the runs showed enough."
+TOGETHER = "Speed-ups allow for the number of comparisons, so that all verdicts hold together."
 _MARKS = {
-    "=": "The same as the baseline, within the study's resolution.",
-    "?": "Not settled: neither different from the baseline nor the same.",
-    "~": "No clear difference from the baseline.",
+    "=": "The same as the baseline, within {resolution}.",
+    "?": "Not settled: the runs cannot tell whether it differs from the baseline.",
+    "~": "The runs cannot tell whether it differs from the baseline.",
     "!": "This cell or its baseline disagrees in the equivalence audit.",
     "*": "Compared across invocations, nodes or software, so drift does not cancel.",
 }
@@ -97,13 +98,17 @@ def _notes(summary: Summary, columns: list[Column]) -> list[str]:
     notes = [REHEARSAL] if summary.manifest.rehearsal else []
     if any("[" in field.text for field in numbers):
         notes.append(f"{INTERVALS} {SEQUENTIAL}" if summary.manifest.is_sequential else INTERVALS)
-        gains = (row.speedup for row in summary.rows if row.verdict != "baseline")
-        if any(gain and gain.ratio.low is None for gain in gains):
+        gains = [row.speedup for row in summary.rows if row.speedup and row.verdict != "baseline"]
+        if sum(gain.ratio.low is not None for gain in gains) > 1:
+            notes.append(TOGETHER)
+        if any(gain.ratio.low is None for gain in gains):
             notes.append("A speed-up with no brackets has too few rounds beside its baseline.")
     scored = (run.record.spec for row in summary.rows if row.metric for run in row.of.counted)
     if len(summary.rows) > 1 and any(spec.training.seconds for spec in scored):
         notes.append("Each run trained for a fixed time, so a faster cell has taken more steps.")
-    return notes + [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in marks]
+    resolution = f"{100 * summary.verdicts.resolution:g}%"
+    used = (f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in marks)
+    return notes + [note.format(resolution=resolution) for note in used]
 
 
 def _interval(estimate: Estimate | None) -> Field:
@@ -120,7 +125,7 @@ def _plain(value: float | None, factor: float = 1) -> Field:
 
 def _speedup(row: Row) -> Field:
     if row.speedup is None:
-        return Field()
+        return Field(UNLIKE if row.unlike else "")
     if row.verdict == "baseline":
         return Field("baseline", 1)
     marks = (
