@@ -2,6 +2,7 @@
 # The steps that fill an image. Both recipes run them, and so does the route without root.
 #   install.sh locked FILE   make the environment from a hashed lock
 #   install.sh extra FILE    add the user's packages, keeping every locked version
+#   install.sh infiniband    a part of `locked`, for a lock with NCCL
 set -eu
 venv=/opt/trainmark/venv
 
@@ -26,14 +27,10 @@ add_compiler() {
 }
 
 # NCCL loads libibverbs and the card's provider as it starts. Without them it uses TCP.
+# A site may reach pip's index and not apt's. A run that then misses InfiniBand is invalid.
 add_infiniband() {
-  if ! command -v apt-get >/dev/null; then
-    echo "warning: this base has no libibverbs, so a run on several nodes cannot use InfiniBand"
-  elif [ "$(id -u)" = 0 ]; then
-    apt_install libibverbs1 ibverbs-providers
-  else
-    unpack_infiniband
-  fi
+  sh "$0" infiniband ||
+    echo "warning: this image has no libibverbs, so runs on several nodes cannot use InfiniBand"
 }
 
 # An ordinary user cannot change the base, so the libraries go into the environment's folder.
@@ -64,6 +61,9 @@ case $1 in
     python3 -m venv $venv
     if grep -q '^nvidia-nccl' "$2" && ! [ -d /etc/libibverbs.d ]; then add_infiniband; fi
     $venv/bin/pip install --require-hashes --no-deps --requirement "$2"
+    ;;
+  infiniband)
+    if [ "$(id -u)" = 0 ]; then apt_install libibverbs1 ibverbs-providers; else unpack_infiniband; fi
     ;;
   extra)
     [ -s "$2" ] || exit 0

@@ -11,6 +11,7 @@ import tarfile
 import venv
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -114,3 +115,31 @@ def test_an_ok_record_from_gpus_passes_only_with_all_its_evidence(change, proble
     }
     spec = paths["spec_of"](trial, "jax", "gpu", 2)
     assert list(paths["problems"](trial, spec, record)) == ([problem] if problem else [])
+
+
+@pytest.mark.parametrize(
+    ("step_s", "joules", "problem"),
+    [
+        (1.02, 105, None),
+        (1.05, 100, "Step time of"),
+        (1.0, 160, "Energy of"),
+        (1.0, None, "Energy of"),
+    ],
+)
+def test_on_a_gpu_a_run_in_turns_must_match_the_run_alone(monkeypatch, step_s, joules, problem):
+    monkeypatch.syspath_prepend(ASSETS)
+    from benchmarks import gpu_check_series as series
+    from benchmarks.gpu_check_paths import PATHS, spec_of
+
+    def record(step_s, joules):
+        timing = {"window_steps": [1], "window_s": [step_s]}
+        measured = {"cost": {"energy_j": joules}, "history": {"steps": [1]}}
+        return {"status": "ok", "timing": timing, **measured}
+
+    bench = SimpleNamespace(
+        train=lambda *_: record(1.0, 100), train_in_turns=lambda *_: [record(step_s, joules)] * 2
+    )
+    monkeypatch.setattr(series, "problems", lambda *_: [])
+    trial = PATHS["native-turns"]
+    found = series.try_path(bench, trial, spec_of(trial, "torch", "gpu", 1))[2]
+    assert [each.startswith(problem) for each in found] == ([True] * 2 if problem else [])

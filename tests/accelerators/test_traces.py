@@ -190,3 +190,9 @@ def test_the_type_is_that_of_most_multiplications_with_the_experts_among_them(ki
     experts = {"Input type": ["float"], "Input Dims": [[64, 64], [8, 64, width], [8]]}
     ops = [("cpu_op", "aten::mm", 9, dense)] * 4 + [("cpu_op", "aten::_grouped_mm", 9, experts)]
     assert kineto(*ops).compute_type == dtype
+
+
+def test_the_products_inside_a_grouped_one_are_not_counted_again(kineto):
+    operands = {"Input type": ["float"], "Input Dims": [[8, 4], [4, 2]]}
+    ops = [("aten::_grouped_mm", 150), ("aten::mm", 9), ("aten::mm", 9)]  # 100 apart
+    assert kineto(*(("cpu_op", *op, operands) for op in ops)).compute_work == [64, 64]

@@ -1,11 +1,13 @@
 """Choosing an engine and getting an image, against real engines and a registry on loopback."""
 
 import os
+import pwd
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,8 +18,10 @@ from support import engines, registry
 from trainmark.launch.containers import choice as images_auto
 from trainmark.launch.containers.build import build_image, forget_if_gone
 from trainmark.launch.containers.choice import choose_runtime
-from trainmark.launch.containers.images import plan_image
+from trainmark.launch.containers.images import RECIPES, plan_image
 from trainmark.launch.runtimes import Task, runtime_named
+from trainmark.launch.runtimes.apptainer import ISOLATION
+from trainmark.launch.runtimes.container import VENV, Mount
 from trainmark.spec.errors import UserError
 from trainmark.study.config import Config, Device
 
@@ -178,3 +182,28 @@ build_image(plan, images.LOCKS / "log")
     assert engines.containers() == []
     assert list(scratch.iterdir()) == []
     assert {path.suffix for path in (tmp_path / "cache/images").iterdir()} <= {".lock"}
+
+
+def test_an_ordinary_user_gets_infinibands_libraries_with_nccl():
+    """The lock names NCCL for no platform, so that nothing large is fetched."""
+    user = pwd.getpwnam("nobody")
+    with tempfile.TemporaryDirectory() as name:
+        context, packages, work = folders = [Path(name, each) for each in ("mnt", "venv", "work")]
+        for folder in (Path(name), *folders):
+            folder.mkdir(exist_ok=True)
+            os.chown(folder, user.pw_uid, user.pw_gid)
+        shutil.copy(RECIPES / "install.sh", context)
+        (context / "locked.txt").write_text('nvidia-nccl-cu13==2.32.3 ; sys_platform == "none"\n')
+        mounts = [Mount(context, Path("/mnt")), Mount(packages, VENV, writable=True)]
+        enter = ["apptainer", "exec", *ISOLATION, f"--workdir={work}"]
+        enter += [*(mount.option for mount in mounts), str(engines.BASE)]
+        load = "import ctypes; ctypes.CDLL('libibverbs.so.1'); ctypes.CDLL('libmlx5-rdmav34.so')"
+
+        def status(*command):
+            own = {"PATH": os.environ["PATH"], "HOME": name}
+            ids = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+            return subprocess.run([*enter, *command], env=own, cwd=name, **ids).returncode
+
+        assert status("env", "HOME=/tmp", "sh", "/mnt/install.sh", "locked", "/mnt/locked.txt") == 0
+        assert status("python3", "-c", load) != 0
+        assert status(VENV / "bin/with-rdma", "python3", "-c", load) == 0

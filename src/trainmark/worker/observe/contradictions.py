@@ -8,6 +8,10 @@ from trainmark.spec.run import RunSpec
 from trainmark.worker.observe import nccl
 
 GRAPHED = ("reduce-overhead", "max-autotune")  # the compile modes that replay CUDA graphs
+_OF_EXPERTS = (
+    "Autocast does not reach the grouped products of a mixture's experts. "
+    "With `experts_implementation: eager` among the network's args, it does."
+)
 
 
 def contradiction(spec: RunSpec, evidence: Evidence) -> str | None:
@@ -46,7 +50,12 @@ def _compiled_as_asked(spec: RunSpec, evidence: Evidence) -> str | None:
 def _in_the_right_precision(spec: RunSpec, evidence: Evidence) -> str | None:
     if evidence.compute_type in (None, spec.cell.precision.removeprefix("mixed_")):
         return None
-    return f"{spec.cell.precision} was asked for, but the heavy ops ran in {evidence.compute_type}."
+    found = (
+        f"{spec.cell.precision} was asked for, but the heavy ops ran in {evidence.compute_type}."
+    )
+    if spec.network.library == "transformers" and evidence.compute_type == "float32":
+        return f"{found} {_OF_EXPERTS}"
+    return found
 
 
 def _with_the_right_kernel(spec: RunSpec, evidence: Evidence) -> str | None:

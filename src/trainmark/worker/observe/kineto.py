@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ def read_kineto(path: Path) -> Profile:
 
     on_device = [_event(caller(k), k, f"GPU:{k['args']['device']}") for k in kernels]
     replayed = [event for event, k in zip(on_device, kernels, strict=True) if is_replayed(k)]
-    heavy = [op for op in ops if op["name"] in _HEAVY]
+    heavy = list(_outermost(op for op in ops if op["name"] in _HEAVY))
     typed = [op for op in heavy if op["args"].get("Input type")]
     work = [(type_name(op["args"]["Input type"][0]), _multiplications(op)) for op in typed]
     if replayed or not work:  # the few ops outside a graph do not speak for it
@@ -75,6 +76,15 @@ def read_kineto(path: Path) -> Profile:
 
 def _event(op: str, entry: dict[str, Any], place: str) -> Event:
     return Event(op[:80], entry["name"], place, str(entry["tid"]), entry["ts"], entry["dur"])
+
+
+def _outermost(ops: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A grouped product or a convolution may be made of plain products."""
+    ends: dict[object, float] = {}
+    for op in sorted(ops, key=lambda op: (op["ts"], -op["dur"])):
+        if op["ts"] + op["dur"] / 2 >= ends.get(op["tid"], 0):
+            ends[op["tid"]] = op["ts"] + op["dur"]
+            yield op
 
 
 def _multiplications(op: dict[str, Any]) -> float:
