@@ -48,7 +48,7 @@ OF_PYTORCH: dict[str, tuple[str, Callable[[Evidence], object]]] = {
     "ran_attention": ("Attention kernel", _if_native("attention")),
     "ran_graph_breaks": ("Graph breaks", _if_compiled("graph_breaks")),
     "ran_recompiles": ("Compilations while timed", _if_compiled("recompiles")),
-    "ran_parameter_type": ("Parameter type", _if_native("parameter_type")),
+    "ran_parameter_type": ("Parameter type", lambda seen: seen.parameter_type or ""),
     "ran_parameter_shares": (
         "Parameters on each rank",
         _if_native("parameter_shares"),
