@@ -12,6 +12,11 @@ def build(shape, classes):
     head = [nn.Dropout(0.2), nn.Linear(16, classes)]
     return nn.Sequential(nn.Flatten(), nn.Linear(784, 16), *blocks, *head)
 """
+BAG = """
+from torch import nn
+def build(shape, classes, sparse=True):
+    return nn.Sequential(nn.EmbeddingBag(50, 8, sparse=sparse), nn.Linear(8, classes))
+"""
 WORDS = ["the", "cat", "a", "dog", "sat", "ran", "on", "under", "mat", "rug", "and", "slowly"]
 
 

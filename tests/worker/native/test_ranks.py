@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import modules
+from support.workers import synthetic
 from support.workflows import eventually
 
 from trainmark.records.read import read_record
@@ -35,6 +36,24 @@ class Spare(nn.Module):
         return self.used(x.flatten(1))
 def build(shape, classes):
     return Spare()
+"""
+# Which block a step skips is up to a coin of PyTorch's or Python's, or to the data.
+SKIPPING = """
+import random, torch
+from torch import nn
+class Skipping(nn.Module):
+    def __init__(self, by):
+        super().__init__()
+        self.by, self.head = by, nn.Linear(784, 10)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(10, 10), nn.Tanh()) for _ in range(2))
+    def forward(self, x):
+        x = self.head(x.flatten(1))
+        for block in self.blocks:
+            coins = {"torch": torch.rand(()), "python": random.random(), "data": 997 * x.sum() % 1}
+            x = x if self.training and coins[self.by] < 0.2 else x + block(x)
+        return x
+def build(shape, classes, by):
+    return Skipping(by)
 """
 # It dawdles or breaks as a file beside it says, so that its hash stays the same.
 UNRELIABLE = (
@@ -71,6 +90,18 @@ def records(workers):
     scaled = {"strategy": "fsdp", "precision": "mixed_float16"}
     pairs["own fsdp"] = workers.native(**own, replicas=2, **scaled)
     pairs["unused"] = workers.native(code=UNUSED, replicas=2)
+    for by in ("torch", "python", "data"):
+        skipping = {
+            "code": SKIPPING,
+            "definition": {"args": {"by": by}},
+            "replicas": 2,
+            "steps": 20,
+        }
+        pairs[f"skipping by {by}"] = workers.native(**skipping)
+    pairs["skipping fsdp"] = workers.native(**skipping, strategy="fsdp")
+    ids = synthetic((4,), dtype="int32", vocabulary=50, classes=2, train_samples=64)
+    bag = {"code": modules.BAG, "dataset": ids, "steps": 8, "optimizer": RECIPE}
+    alone["sparse"], pairs["sparse ddp"] = workers.native(**bag), workers.native(**bag, replicas=2)
     link = workers.job("all-reduce", framework="torch", replicas=2, threads=1)
     pairs["all-reduce"] = replace(link, spec=replace(link.spec, data=NO_DATA))
     (workers.root / "orders").write_text("")
@@ -100,6 +131,23 @@ def test_batch_norm_and_dropout_are_audited_across_ranks(workers, records, way):
 
 def test_ddp_takes_a_model_with_unused_parameters(records):
     assert records["unused"].status == "ok", records["unused"].reason
+
+
+@pytest.mark.parametrize("by", ["torch", "python", "data"])
+def test_ddp_takes_a_model_that_skips_layers_now_and_then(records, by):
+    record, head, block = records[f"skipping by {by}"], 2 * 784 * 10, 2 * 10 * 10
+    assert (record.status, record.evidence.replicas_agree) == ("ok", True), record.reason
+    assert head + block < record.cost.forward_flops < head + 2 * block
+
+
+def test_fsdp_refuses_a_model_that_skips_layers(records):
+    assert records["skipping fsdp"].status == "unsupported"
+
+
+def test_sparse_gradients_are_reduced(records):
+    record = records["sparse ddp"]
+    assert (record.status, record.warnings) == ("ok", []), record.reason
+    assert record.curve.loss == pytest.approx(records["sparse"].curve.loss, abs=1e-4)
 
 
 def test_the_all_reduce_is_timed_with_no_data(records):

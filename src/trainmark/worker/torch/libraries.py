@@ -2,6 +2,7 @@
 
 import fnmatch
 import inspect
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -117,7 +118,13 @@ def _config(wanted: _Wanted, args: dict[str, Any]) -> Any:
     if network.task == "causal-lm":  # the two switches by which an encoder becomes a decoder
         fitted |= {"is_decoder": True, "causal": True}
     settings = {name: value for name, value in fitted.items() if hasattr(config, name)} | args
-    return AutoConfig.from_pretrained(wanted.folder, **settings | _NO_HUB_CODE)
+    if json.loads(Path(wanted.folder, "config.json").read_bytes()).keys() == {"model_type"}:
+        # Only its constructor derives the other sizes, such as a head's from the width.
+        config = AutoConfig.for_model(config.model_type, **settings)
+    else:
+        config = AutoConfig.from_pretrained(wanted.folder, **settings | _NO_HUB_CODE)
+    config.architectures = config.architectures or []  # a task with two classes looks through them
+    return config
 
 
 def _with_weights(auto: Any, folder: str, options: dict[str, Any]) -> Any:
@@ -195,7 +202,10 @@ def _torchvision(wanted: _Wanted) -> tuple[Any, Transform | None]:
     # Its builders set more than the weights, such as GoogLeNet's own scaling of the input.
     weights, file = models.get_model_weights(name).DEFAULT, Path(wanted.folder, "weights.pth")
     weights.get_state_dict = lambda *_, **__: torch.load(file, weights_only=True)
-    model = models.get_model(name, weights=weights, **args)
+    try:
+        model = models.get_model(name, weights=weights, **args)
+    finally:
+        del weights.get_state_dict
     for place, layer in list(model.named_modules()):
         has_weights = isinstance(layer, torch.nn.Linear | torch.nn.Conv2d)
         if has_weights and (head := fresh.get_submodule(place)).weight.shape != layer.weight.shape:

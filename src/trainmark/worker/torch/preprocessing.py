@@ -85,7 +85,9 @@ def _geometry(as_pixels: Callable[[np.ndarray], Tensor], height: int, width: int
     larger = -(-_LEAST_SIDE // min(height, width))
     ramps = [(np.arange(larger * side) + 0.5) / (larger * side) for side in (height, width)]
     down, across = np.meshgrid(*ramps, indexing="ij")
-    seen = as_pixels(255 * np.stack([down, across, down], -1)).numpy()
+    # A slight tilt along the other axis makes the rounding to bytes average out.
+    down, across = (5 + 245 * a + 8 * (b - 0.5) for a, b in ((down, across), (across, down)))
+    seen = (255 * as_pixels(np.stack([down, across, down], -1)).numpy() - 5) / 245
     found = []
     for ramp in seen[0].mean(1), seen[1].mean(0):
         places = (np.arange(len(ramp)) + 0.5)[2:-2]

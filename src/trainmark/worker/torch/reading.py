@@ -97,8 +97,8 @@ class _Reader:
         """A language model that gets no labels can still take them from its input."""
         if number.ndim or self.network.task != "causal-lm":
             return False
-        later = self.labels[:, 1:]
-        plain = scores.cross_entropy("logits")(later, logits.detach()[:, : later.shape[1]].float())
+        earlier = logits.detach().reshape(*self.labels.shape, -1)[:, :-1].float()
+        plain = scores.cross_entropy("logits")(self.labels[:, 1:], earlier)
         return bool(number > 0.9 * plain and (watch.logits is not None or number < 1.1 * plain))
 
     def _predicts(self, outputs: Tensor) -> bool:

@@ -49,7 +49,8 @@ def tokens_of(spec: RunSpec, folder: Path) -> Tokens | None:
             return None
         raise UserError(f"{task} needs text or token ids, and '{data.name}' holds fractions.")
     kinds = 1 + max(int(ids.max(initial=0)) for ids in splits)
-    return Tokens(kinds + 1, mask=kinds) if task == "masked-lm" else Tokens(kinds)
+    is_masked = np.load(folder / "y_train.npy", mmap_mode="r").shape == splits[0].shape
+    return Tokens(kinds + 1, mask=kinds) if task == "masked-lm" and not is_masked else Tokens(kinds)
 
 
 def open_samples(spec: RunSpec, folder: Path, name: str, tokens: Tokens | None) -> Samples:
