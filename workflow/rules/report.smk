@@ -15,7 +15,7 @@ rule tables:
         "{folder}/logs/tables.log",
     localrule: True
     shell:
-        script("render.py", "tables {wildcards.folder:q} 2>&1 | tee {log:q}")
+        logged("render.py", "tables {wildcards.folder:q}")
 
 
 rule plots:
@@ -36,10 +36,10 @@ rule plots:
         "{folder}/logs/plots.log",
     localrule: True
     shell:
-        script(
+        logged(
             "render.py",
-            "plots {wildcards.folder:q} 2>&1 | tee {log:q}"
-            " && cp -R -- {wildcards.folder:q}/figures {output.figures:q}",
+            "plots {wildcards.folder:q}",
+            then="cp -R -- {wildcards.folder:q}/figures {output.figures:q}",
         )
 
 
@@ -58,7 +58,7 @@ rule report:
         "{folder}/logs/report.log",
     localrule: True
     shell:
-        script("render.py", "report {wildcards.folder:q} 2>&1 | tee {log:q}")
+        logged("render.py", "report {wildcards.folder:q}")
 
 
 rule figures:

@@ -3,7 +3,14 @@
 # The record store decides what runs; Snakemake runs it. Snakemake deletes declared outputs, so
 # records, checkpoints, data and images are not: their rules leave receipts in QUEUE instead, under
 # a {token} that is new to each invocation.
-from trainmark.workflow.invocation import BEFORE_TRAINING, EVERY_CORE, QUEUE, Invocation, script
+from trainmark.workflow.invocation import (
+    BEFORE_TRAINING,
+    EVERY_CORE,
+    QUEUE,
+    Invocation,
+    logged,
+    script,
+)
 
 invocation = Invocation(workflow)
 

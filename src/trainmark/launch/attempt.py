@@ -14,6 +14,7 @@ from trainmark.launch.slurm.ranks import run_ranks
 from trainmark.launch.ticket import Ticket
 from trainmark.machine import slurm
 from trainmark.machine.hardware import take_every_gpu
+from trainmark.records.filtering import filtered
 from trainmark.records.record import UNFINISHED, Launch, Record, now
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import write_atomically
@@ -76,7 +77,7 @@ def _may_be_for_company(record: Record, outcome: Outcome) -> bool:
 
 
 def filed(ticket: Ticket, record: Record) -> int:
-    file_record(ticket, record)
+    file_record(ticket, record := filtered(record))
     if record.status != "ok":
         with suppress(OSError), ticket.log.open("a") as log:
             print(f"--- {record.status}: {record.reason}", file=log)

@@ -3,8 +3,9 @@
 import os
 import resource
 import signal
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -27,9 +28,11 @@ from trainmark.machine.gpus import (
 from trainmark.machine.hardware import gpu_lack, usable_cpus
 from trainmark.machine.software import host_build, host_libtpu, python_problem
 from trainmark.records.record import Status
+from trainmark.spec.home import each_text
 from trainmark.spec.job import INTERRUPTED, Job
 from trainmark.spec.paths import ASSETS, PACKAGE
 from trainmark.spec.run import NO_DATA
+from trainmark.spec.secrets import environment_to_reveal, revealed
 
 WORKER = ASSETS / "workflow" / "scripts" / "train.py"
 _LOCKED_LIBTPU = VENV / "lib/python3.11/site-packages/libtpu/libtpu.so"
@@ -89,8 +92,8 @@ def run_worker(
             "TF_FORCE_GPU_ALLOW_GROWTH": "true",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
-    if not ticket.image_receipt and (ticket.python or job.spec.network.command):
-        environment["PYTHONPATH"] = _path_with_trainmark(ticket)
+    environment |= environment_to_reveal(job.spec)
+    environment |= each_text(job.spec.cell.environment, revealed)
     threads_given = {"OMP_NUM_THREADS": str(shape.threads or cpus)}
     data = [Path(job.data_dir)] if job.spec.data != NO_DATA else []
     task = Task(
@@ -98,7 +101,7 @@ def run_worker(
         (str(job_file(ticket)),),
         readable=(*data, *_network_files(job)),
         writable=(ticket.run.root,),
-        environment={**threads_given, **environment, **job.spec.cell.environment},
+        environment={**threads_given, **environment},
         kind=shape.kind,
         gpus=tuple(gpu.uuid for gpu in gpus),
         python=ticket.python,
@@ -107,20 +110,26 @@ def run_worker(
     image = ticket.image()
     runtime = runtime_named(image.runtime if image else "host")
     others = [gpu.processes for gpu in gpus if gpu.processes is not None]
+    with _finding_trainmark(ticket, task) as task:
+        ending = supervise(runtime, task, image, output, watch)
     return replace(
-        outcome_of(supervise(runtime, task, image, output, watch), ticket.stall_s),
+        outcome_of(ending, ticket.stall_s),
         diagnosis=too_old(driver.version, gpus, framework, build or _ANY_BUILD),
         other_gpu_processes=sum(others) if others else None,
     )
 
 
-def _path_with_trainmark(ticket: Ticket) -> str:
+@contextmanager
+def _finding_trainmark(ticket: Ticket, task: Task) -> Iterator[Task]:
     """The package alone: the folder around it may be all of another Python's site-packages."""
-    link = ticket.run.root / "code" / PACKAGE.name
-    link.parent.mkdir(exist_ok=True)
-    with suppress(FileExistsError):
-        link.symlink_to(PACKAGE)
-    return os.pathsep.join(filter(None, [str(link.parent), os.environ.get("PYTHONPATH")]))
+    if ticket.image_receipt or not (ticket.python or ticket.job.spec.network.command):
+        yield task
+        return
+    # Not in the results, as a link gives its target's path away.
+    with tempfile.TemporaryDirectory(prefix="trainmark-") as folder:
+        Path(folder, PACKAGE.name).symlink_to(PACKAGE)
+        path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        yield replace(task, environment={"PYTHONPATH": path, **task.environment})
 
 
 def _is_locked(image_receipt: str) -> bool:

@@ -3,13 +3,15 @@
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from trainmark.launch.log import FilteredLog
 from trainmark.launch.runtimes import Image, Runtime, Task
 from trainmark.machine.cgroup import oom_kills
 from trainmark.machine.programs import die_with_parent
@@ -80,18 +82,22 @@ def supervise(
 ) -> Ending:
     """`watch` is called on each tick, and stops the task by naming a cause."""
     kills_before = oom_kills()
-    with stop_requests() as requests, _guarded(runtime, task) as enlist:
+    with (
+        stop_requests() as requests,
+        closing(FilteredLog(output or sys.stdout)) as log,
+        _guarded(runtime, task) as enlist,
+    ):
         command = runtime.command(task, image)
         process = subprocess.Popen(
             command.argv,
             env=command.environment,
             stdin=subprocess.DEVNULL,
-            stdout=output,
+            stdout=log.unfiltered,
             stderr=subprocess.STDOUT,
             start_new_session=True,
             preexec_fn=enlist,
         )
-        ends = _ending_within_a_tick(process)
+        ends = _ending_within_a_tick(process, log.catch_up)
         cause: Cause | None = None
         while cause is None and not ends():
             cause = "signal" if requests else watch()
@@ -102,13 +108,16 @@ def supervise(
     return Ending(ending.exit_status, ending.stopped_for, by_kernel)
 
 
-def _ending_within_a_tick(process: subprocess.Popen[bytes]) -> Callable[[], bool]:
+def _ending_within_a_tick(
+    process: subprocess.Popen[bytes], on_tick: Callable[[], object]
+) -> Callable[[], bool]:
     """`wait` with a timeout polls, and each look takes a core from the run that is being timed."""
     waiter = threading.Thread(target=process.wait, daemon=True)
     waiter.start()
 
     def ends() -> bool:
         waiter.join(TICK_S)
+        on_tick()
         return not waiter.is_alive()
 
     return ends

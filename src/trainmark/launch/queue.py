@@ -3,6 +3,7 @@
 They lie under a token that is new each time, so no receipt of an earlier invocation counts.
 """
 
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -22,8 +23,10 @@ from trainmark.launch.ticket import Ticket
 from trainmark.machine import slurm
 from trainmark.machine.software import commit
 from trainmark.plan.planner import PendingRun
+from trainmark.spec.errors import UserError
 from trainmark.spec.job import Job
 from trainmark.spec.run import NO_DATA, RunSpec
+from trainmark.spec.secrets import aliases_in
 from trainmark.study.config import Config, Dataset, Device, Network
 from trainmark.study.study import Study
 
@@ -59,6 +62,12 @@ class Queue:
     def add_run(self, study: Study, run: PendingRun) -> None:
         spec, device, settings = run.cell.spec, run.cell.device, study.settings
         cell = spec.cell
+        aliases = aliases_in((cell, spec.network))
+        if lacking := [alias for alias in aliases if alias not in os.environ]:
+            raise UserError(
+                f"study '{study.name}', network '{cell.network}': {lacking[0]} stands for a "
+                "secret. Set an environment variable of that name to its value."
+            )
         root, source = study.folder.root.absolute(), study.sources.get(spec.cell.network)
         is_own = in_the_users_environment(spec, device, self.config)
         image = None if is_own else self.add_image(device, stack_of(spec))

@@ -6,8 +6,10 @@ from pathlib import Path
 import msgspec
 
 from trainmark.launch.runtimes import Image
+from trainmark.spec.home import each_text, with_home, without_home
 from trainmark.spec.job import Job
 from trainmark.spec.paths import RunFolder, StudyFolder
+from trainmark.spec.run import RunSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +63,8 @@ class Ticket:
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(msgspec.json.encode(self))
+        path.write_bytes(msgspec.json.encode(each_text(self, without_home, but=RunSpec)))
 
     @classmethod
     def read(cls, path: Path) -> "Ticket":
-        return msgspec.json.decode(path.read_bytes(), type=cls)
+        return each_text(msgspec.json.decode(path.read_bytes(), type=cls), with_home, but=RunSpec)

@@ -49,9 +49,16 @@ class SourceFile:
     withheld: str = ""  # why the folder has no copy
 
 
+@dataclass(frozen=True)
+class Secret:
+    use: str  # such as "--token" or "env.WANDB_API_KEY"
+    networks: list[str] = field(default_factory=list)  # that need it
+
+
 @dataclass(frozen=True, kw_only=True)
 class Contents:
     format: int = 1
     datasets: dict[str, DataOrigin] = field(default_factory=dict)
     files: dict[str, SourceFile] = field(default_factory=dict)  # by their path under files/
     notes: list[str] = field(default_factory=list)  # what else was left out
+    secrets: dict[str, Secret] = field(default_factory=dict)  # by their alias in the config

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from trainmark.spec.home import home_paths
+
 _ELSEWHERE = Path("elsewhere")
 # A path that does not start at the working folder: alone, or as a word of a command.
 _FOREIGN_PATH = re.compile(r"(?<![^\s='\"])(?:/|~/|\.\./)[^\s:'\"]*")
@@ -32,11 +34,13 @@ class Places:
         """None unless it is one of the files, or the folder of some."""
         if path not in self._files and not any(file.is_relative_to(path) for file in self._files):
             return None
-        if root := self._root_of(path):
-            return path.relative_to(root).as_posix()
-        if self._common and path.is_relative_to(self._common):
-            return (_ELSEWHERE / path.relative_to(self._common)).as_posix()
-        return None
+        if not (root := self._root_of(path) or self._common) or not path.is_relative_to(root):
+            return None
+        place = path.relative_to(root)
+        for home in map(Path, home_paths()):
+            if root in home.parents and path.is_relative_to(home):
+                place = "home" / path.relative_to(home)
+        return (place if self._root_of(path) else _ELSEWHERE / place).as_posix()
 
     def rewritten(self, value: Any) -> Any:
         """Part of a config, with each path to these files made to start at the recipe's."""

@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+import shlex
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +14,21 @@ import msgspec
 import yaml
 
 from trainmark.data.builtin import BUILTINS
-from trainmark.recipe.contents import Contents, DataOrigin, RecipeFolder, SourceFile
+from trainmark.recipe.contents import Contents, DataOrigin, RecipeFolder, Secret, SourceFile
 from trainmark.recipe.places import Places, absolute
-from trainmark.recipe.secrets import WITHHELD, is_secret, without_secrets
+from trainmark.recipe.secrets import why_withheld, without_home_folder
 from trainmark.spec.files import atomic_file, file_digest
+from trainmark.spec.home import Value, each_text, with_home, without_home
 from trainmark.spec.run import DataSpec
+from trainmark.spec.secrets import ALIAS, WITHHELD, Secrets, aliases_in
 from trainmark.study.config import Config
+from trainmark.study.secrets import secrets_of
 from trainmark.study.study import Study
 from trainmark.text import decode_text
 
 MOST_MB = 100  # of all files together, as `files` may name a folder of data
 _OF_A_TOKENIZER = {".json", ".txt", ".model"}
+_IN_SPECS = ("command", "args")
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -31,27 +37,43 @@ def write_recipe(study: Study, config: Config) -> None:
     folder, needs = RecipeFolder(study.folder), _needs(study, config)
     places = Places(needs, _import_roots(study, config))
     files, notes = {}, list[str]()
+    # A password such as `synthetic` must not spoil the config.
+    secrets = Secrets(frozenset(secrets_of(config).distinctive))
     requirements = config.images.requirements and absolute(config.images.requirements)
     room = MOST_MB * 2**20
     for path in sorted(needs, key=lambda path: (path.suffix != ".py", path.stat().st_size)):
         place, networks = str(places.of(path)), needs[path]
+        if any(secret in place for secret in secrets.values):
+            files[secrets.filtered(place)] = SourceFile(None, networks, "its name holds a secret")
+            continue
         if path.stat().st_size > room:
             files[place] = SourceFile(file_digest(path), networks, f"over {MOST_MB} MB in all")
             continue
         content = path.read_bytes()
         room -= len(content)
         if path == requirements:
-            content = _cleaned(decode_text(content), place, notes)
-        if is_secret(path, content):
-            files[place] = SourceFile(None, networks, "may hold a secret")
+            content = _cleaned(decode_text(content), secrets, place, notes).encode()
+        if why := why_withheld(path, content, secrets):
+            files[place] = SourceFile(None, networks, why)
             continue
+        content = without_home_folder(content)
         files[place] = SourceFile(hashlib.sha256(content).hexdigest(), networks)
         _keep(folder.files / place, content)
         if os.access(path, os.X_OK) and not os.access(folder.files / place, os.X_OK):
             shutil.copymode(path, folder.files / place)  # a command may be a script
     own = _own_config(study, config, places, needs)
-    _keep(folder.config, _cleaned(yaml.safe_dump(own, sort_keys=False), "config.yaml", notes))
-    contents = Contents(datasets=dict(_origins(study)), files=files, notes=notes)
+    # What specs are made from has aliases. The rest is paths and addresses.
+    aliased = {"studies": own.pop("studies")}
+    of_specs = {
+        name: {key: entry.pop(key) for key in _IN_SPECS if key in entry}
+        for name, entry in own.get("networks", {}).items()
+    }
+    own = _cleaned(own, secrets, "config.yaml", notes) | aliased
+    for name, entry in own.get("networks", {}).items():
+        entry |= of_specs[name]
+    _keep(folder.config, yaml.safe_dump(own, sort_keys=False).encode())
+    origins = each_text(dict(_origins(study)), secrets.filtered)
+    contents = Contents(datasets=origins, files=files, notes=notes, secrets=_secrets(study))
     _keep(folder.contents, msgspec.json.format(msgspec.json.encode(contents)) + b"\n")
     kept = {folder.files / place for place, file in files.items() if not file.withheld}
     for stale in set(filter(Path.is_file, folder.files.rglob("*"))) - kept:
@@ -77,10 +99,27 @@ def _keep(path: Path, content: bytes) -> None:
             stream.write(content)
 
 
-def _cleaned(text: str, name: str, notes: list[str]) -> bytes:
-    if (cleaned := without_secrets(text)) != text:
+def _cleaned(value: Value, secrets: Secrets, name: str, notes: list[str]) -> Value:
+    cleaned = each_text(value, secrets.filtered)
+    if repr(cleaned).count(WITHHELD) > repr(value).count(WITHHELD):
         notes.append(f"A secret in {name} was replaced by the word {WITHHELD}.")
-    return cleaned.encode()
+    return cleaned
+
+
+def _secrets(study: Study) -> dict[str, Secret]:
+    """Each is told by the first place where it stands."""
+    found: dict[str, Secret] = {}
+    for spec in study.specs:
+        command = spec.network.command
+        uses = [*spec.cell.dotted, *((f"args.{key}", v) for key, v in spec.network.args.items())]
+        for before, word in pairwise(["", *command]):
+            is_value = before.startswith("-") and not ("=" in before or word.startswith("-"))
+            uses.append((before if is_value else ALIAS.sub("...", word), word))
+        for use, value in uses:
+            for alias in aliases_in(value):
+                networks = found.setdefault(alias, Secret(use)).networks
+                networks += {spec.cell.network} - set(networks)
+    return found
 
 
 def _needs(study: Study, config: Config) -> dict[Path, list[str]]:
@@ -123,11 +162,22 @@ def _own_config(
     for network, entry in own["networks"].items():
         if any(Path(pattern).expanduser().is_absolute() for pattern in entry.get("files", [])):
             entry["files"] = [str(file) for file in needs if network in needs[file]]
-    own["networks"] = places.rewritten(own["networks"])
+    own["networks"] = {name: _moved(entry, places) for name, entry in own["networks"].items()}
     for entry in own["datasets"].values():
         entry |= places.rewritten({key: entry[key] for key in entry.keys() - {"path"}})
     own["images"] = places.rewritten(whole.get("images", {}))
     return {key: value for key, value in own.items() if value} | {"studies": {name: settings}}
+
+
+def _moved(network: dict[str, Any], places: Places) -> dict[str, Any]:
+    """A command goes word by word, as a path in it may hold spaces."""
+    if "command" in network:
+        network = network | {"command": shlex.split(written := network["command"])}
+    moved: dict[str, Any] = places.rewritten(each_text(network, with_home))
+    moved |= {key: each_text(moved[key], without_home) for key in _IN_SPECS if key in moved}
+    if words := moved.get("command"):
+        moved["command"] = written if words == network["command"] else shlex.join(words)
+    return moved
 
 
 def _words(value: Any) -> Iterator[str]:

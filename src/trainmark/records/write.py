@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+from trainmark.records.filtering import filtered
 from trainmark.records.record import Record
 from trainmark.spec.files import write_atomically
 from trainmark.spec.paths import StudyFolder
@@ -11,7 +12,7 @@ from trainmark.spec.paths import StudyFolder
 
 def to_json(record: Record) -> str:
     """One line a field, so that a person can read a record and `grep` can search many."""
-    stated = asdict(record) | {"format": max(record.format, record.spec.least_format)}
+    stated = asdict(filtered(record)) | {"format": max(record.format, record.spec.least_format)}
     lines = (
         f"  {json.dumps(name)}: {json.dumps(value, allow_nan=False)}"
         for name, value in stated.items()

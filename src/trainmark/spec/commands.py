@@ -1,10 +1,11 @@
 """The placeholders of a user's command."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from trainmark.spec.cell import as_level, as_typed
 from trainmark.spec.run import RunSpec
+from trainmark.spec.secrets import each_secret
 
 COUNTS = ("replicas", "replica_batch", "seed")
 # Other braces, such as those of JSON, are the user's text. `{{name}}` gives `{name}`.
@@ -13,6 +14,18 @@ _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w.-]*\})\}|\{([A-Za-z_][\w.-]*)\}")
 
 def placeholders(arguments: Iterable[str]) -> set[str]:
     return {name for word in arguments for _, name in _PLACEHOLDER.findall(word) if name}
+
+
+def secrets_by_place(
+    words: Sequence[str], values: Iterable[tuple[str, object]]
+) -> Iterator[tuple[str, str]]:
+    """The placeholders' values that only the command shows to be secret, as `--token {t}` does."""
+    used = placeholders(words)
+    for name, value in values:
+        if name in used and type(value) in (str, int):
+            filled = [word.replace(f"{{{name}}}", str(value)) for word in words]
+            if str(value) in each_secret(filled):
+                yield name, str(value)
 
 
 def filled_in(spec: RunSpec) -> list[str]:

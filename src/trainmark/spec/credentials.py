@@ -42,18 +42,21 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 _SWITCH = _any_of("true false none null yes auto enabled disabled default required optional")
 _NUMBER = re.compile(r"[-+]?(\d{1,15}|\d*\.\d+)([eE][-+]?\d+)?")
-_STAND_IN = re.compile(r"<.*>|\[[\w ]*\]|\$\{?[A-Z_]+\}?|\W+|%\(?\w*\)?s|.*(\{[\w.-]*\}|\*\*\*).*")
+_STAND_IN = re.compile(
+    r"<[\w|/ .▁-]*>|\[[\w ]*\]|\$[A-Z_]+|\W{1,3}|[\w-]{0,8}\*{3,}\w{0,4}|%\(?\w*\)?s"
+    r"|[$a-z_-]{0,8}(\{[\w.-]*\}[a-z_:-]{0,8})+"
+)
 _PATH = re.compile(r"(~|\.{0,2}|<[\w ]+>)/.*|.*\.(json|ya?ml|toml|txt|pem|key|py|sh|csv)")
 _BASE64 = re.compile(r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z].*[A-Z].*[A-Z].*[A-Z])[A-Za-z0-9+/=]{20,}")
 _PLAIN_PART = re.compile(r"([A-Z]?[a-z]{1,15}|[A-Z]{1,15})(\d{1,3}|([A-Z][a-z]{2,15})*)|\d{0,4}")
 
-_HINT = r"token|secret|pass|pw|key|auth|cred|sig|cookie|jwt|webhook|pat\b|sas\b"
+_HINT = re.compile(rb"token|secret|pass|pw|key|auth|cred|sig|cookie|jwt|webhook|pat\b|sas\b")
 # From within a name to its end. What follows is only looked at, as it may hold another name.
 _NAMED = re.compile(
-    rf"(?:{_HINT})[\w-]{{0,40}}+(?=(?P<link>\\?[\"']?(?:[ \t]{{0,8}}[=:,][ \t]{{0,8}}| {{1,8}}))"
-    r"(?:\\?(?P<quote>[\"'])(?P<quoted>[^\n]{1,4096}?)\\?(?P=quote)"
-    r"|(?P<bare>[^\s\"'\\,;<>()\[\]{}]{1,4096})))",
-    re.IGNORECASE,
+    r"[\w-]{1,48}+(?=(?P<link>\\?[\"']?(?:[ \t]{0,8}[=:,][ \t]{0,8}| {1,8}))"
+    r"(?:\\?(?P<quote>[\"'])(?P<quoted>(?![\s,])"
+    r"(?:\\.|(?!(?P=quote))[^\n\\]){1,4096}?)\\?(?P=quote)"
+    r"|(?P<bare>[^\s\"'\\,;<>()\[\]{}]{1,4096})))"
 )
 _START_OF_NAME = re.compile(r"[\w.-]*$")
 _LOGIN = re.compile(
@@ -61,19 +64,22 @@ _LOGIN = re.compile(
     r"(?::(?P<password>[^\s/\"]{1,1024}|(?!\d+/)[^\s@\"']{1,256}))?@(?=[\w\[/])"
 )
 _SCHEME = re.compile(r"(?:Bearer|bearer|Basic|ion: [Tt]oken) +([\w.~+/=-]{8,})")
-_SHAPES = re.compile(
-    r"(?<![A-Za-z0-9])(?:"
-    r"(?:hf|api_org|gh[pousr]|npm|gsk|r8)_[A-Za-z0-9]{30,}"
-    r"|(?:github_pat_|glpat-|wandb_v1_|pypi-Ag|ya29\.|AIza|nvapi-|dckr_pat_|[sr]k_live_)[\w-]{20,}"
-    r"|sk-(?=[\w-]{0,64}?[A-Za-z0-9]{20})[\w-]{20,}"
-    r"|xox[abeprs]-[\w-]{10,}"
-    r"|A[KS]IA[A-Z0-9]{16}\b"
-    r"|dapi[0-9a-f]{32}"
-    r"|eyJ[\w-]{8,2048}\.eyJ[\w-]{8,}\.[\w-]*"
-    r"|hooks\.slack\.com/services/[\w/]{20,}"
-    r"|discord(?:app)?\.com/api/webhooks/[\w/-]{20,}"
-    r")"
-)
+# What each kind of token starts with, and the rest of it.
+_TOKENS = {
+    "hf_ api_org_ ghp_ gho_ ghu_ ghs_ ghr_ npm_ gsk_ r8_": r"[A-Za-z0-9]{30,}",
+    "github_pat_ glpat- wandb_v1_ pypi-Ag ya29. AIza nvapi- dckr_pat_ sk_live_": r"[\w-]{20,}",
+    "sk-": r"(?=[\w-]{0,64}?[A-Za-z0-9]{20})[\w-]{20,}",
+    "xoxa- xoxb- xoxp- xoxs-": r"[\w-]{10,}",
+    "AKIA ASIA": r"[A-Z0-9]{16}\b",
+    "dapi": r"[0-9a-f]{32}",
+    "eyJ": r"[\w-]{8,2048}+\.eyJ[\w-]{8,}\.[\w-]*",
+    "hooks.slack.com/services/ discord.com/api/webhooks/": r"[\w/-]{20,}",
+}
+_SHAPES = {
+    start: re.compile(rf"{re.escape(start)}(?<![A-Za-z0-9]{re.escape(start)}){rest}")
+    for starts, rest in _TOKENS.items()
+    for start in starts.split()
+}
 PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----"
     r"(?:(?P<whole>(?s:.){0,16384}?-----END [A-Z ]*-----)|(?:\s+[A-Za-z0-9+/=]{16,})*)"
@@ -108,7 +114,7 @@ def is_secret(name: str, value: str) -> bool:
         word in ("key", "token") and _OF_A_KEY.fullmatch(before) for before, word in pairwise(words)
     ):
         return True
-    if not any(map(_MAYBE_A_CREDENTIAL.fullmatch, words)):
+    if not any(map(_MAYBE_A_CREDENTIAL.fullmatch, words)) or re.search(r"\s", value.strip()):
         return False
     if any(map(_OF_A_MODEL.fullmatch, words)):
         return bool(_BASE64.fullmatch(value))
@@ -123,8 +129,10 @@ def _stands_for_none(value: str) -> bool:
 
 def spans_in(text: str, reading: Reading = "text") -> Iterator[Span]:
     """Where the text itself shows that it holds a secret. They may overlap."""
-    for pattern in (_SHAPES, PRIVATE_KEY):
-        yield from (found.span() for found in pattern.finditer(text))
+    yield from (found.span() for found in PRIVATE_KEY.finditer(text))
+    for start, shape in _SHAPES.items():
+        if start in text:
+            yield from (found.span() for found in shape.finditer(text))
     for found in _SCHEME.finditer(text):
         if not is_plain(found[1]):
             yield found.span(1)
@@ -133,12 +141,16 @@ def spans_in(text: str, reading: Reading = "text") -> Iterator[Span]:
             yield found.span("user")
         if found["password"] and not _STAND_IN.fullmatch(found["password"]):
             yield found.span("password")
-    for found in _NAMED.finditer(text):
-        if (found["quoted"] or reading == "text") and (span := _value_of(found)):
+    # A search for words in any case takes several times as long.
+    lowered = text.encode("ascii", "replace").lower()
+    hints = (hint.start() for hint in _HINT.finditer(lowered))
+    for found in filter(None, (_NAMED.match(text, start) for start in hints)):
+        is_literal = reading == "text" or found["quoted"]
+        if is_literal and (span := _value_of(found, reading)):
             yield span
 
 
-def _value_of(found: re.Match[str]) -> Span | None:
+def _value_of(found: re.Match[str], reading: Reading) -> Span | None:
     before = found.string[max(0, found.start() - 64) : found.start()]
     opening, start_of_name = _START_OF_NAME.split(before)[0], _START_OF_NAME.findall(before)[0]
     name, link = start_of_name + found[0], found["link"].strip("\\\"' \t")
@@ -150,16 +162,22 @@ def _value_of(found: re.Match[str]) -> Span | None:
         return None
     if link == ":" and not name.isupper() and value.rstrip(".:").isalpha() and is_plain(value):
         return None  # a sentence, such as "Invalid token: expired"
+    if reading == "code" and not _PASSWORD.search(name.lower()) and _is_a_name(value):
+        return None  # such as CONFIG_KEY = "hyper_parameters"
     if in_query and name.lower().endswith(("sig", "signature")):
         name = "secret"
     return (start, start + len(value)) if is_secret(name, value) else None
+
+
+def _is_a_name(value: str) -> bool:
+    return is_plain(value) or (not any(map(str.isdigit, value)) and len(value) < 20)
 
 
 def pattern_of(secret: str) -> str:
     """It however a program may have printed it: escaped, in base64, line by line, or cut short."""
     lines = [line for line in map(str.strip, secret.splitlines()) if len(line) >= _TELLING_START]
     forms = dict.fromkeys([secret, unquote(secret), *lines])
-    patterns = ["".join(map(_escaped_anyhow, form)) for form in forms]
+    patterns = ["".join(map(_escaped_anyhow, re.findall(r"(?s)\\+|.", form))) for form in forms]
     if len(secret) < SHORTEST:
         return rf"(?<![\w.])(?:{'|'.join(patterns)})(?!\w|\.\w)"
     if len(secret) > _TELLING_START and re.fullmatch(r"[\w+/=.-]+", secret):
@@ -175,6 +193,8 @@ def _escaped_anyhow(character: str) -> str:
     """For JSON, Python, a shell, a URL, HTML or LaTeX."""
     if character.isascii() and character.isalnum():
         return character
+    if character.startswith("\\"):  # a run as one, or a search could take for ever
+        return rf"(?:%5[Cc]|\\textbackslash\{{\}}|\\){{1,{8 * len(character)}}}"
     code, raw = ord(character), character.encode(errors="surrogateescape")
     units = character.encode("utf-16-be", "surrogatepass").hex()
     codes = [
@@ -185,6 +205,6 @@ def _escaped_anyhow(character: str) -> str:
     ]
     named = {" ": "+", "\n": r"\n", "\t": r"\t", "'": "'\"'\"'"}.get(character, character)
     words = dict.fromkeys([html.escape(character), named])
-    latex = [r"\\text[a-z]+(?:\{\})?"] if character in "\\^~<>|" else []
+    latex = [r"\\text[a-z]+(?:\{\})?"] if character in "^~<>|" else []
     forms = [*map(re.escape, words), *latex, rf"\\{{0,4}}{re.escape(character)}"]
     return f"(?:(?i:{'|'.join(codes)})|{'|'.join(forms)})"

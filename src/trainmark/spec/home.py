@@ -57,7 +57,7 @@ def with_home(text: str) -> str:
 
 
 def each_text(value: Value, change: Callable[[str], str], *, but: type | None = None) -> Value:
-    """A copy of plain values or dataclasses, with all their text changed except keys."""
+    """A copy of plain values or dataclasses, with all their text changed."""
 
     def changed(part: Any) -> Any:
         if isinstance(part, str):
@@ -65,7 +65,7 @@ def each_text(value: Value, change: Callable[[str], str], *, but: type | None = 
         if isinstance(part, list | tuple):
             return type(part)(map(changed, part))
         if isinstance(part, dict):
-            return {key: changed(item) for key, item in part.items()}
+            return {changed(key): changed(item) for key, item in part.items()}
         if isinstance(part, Cell):
             return part.moved({axis: changed(part.value(axis)) for axis, _ in part.dotted})
         if is_dataclass(part) and not isinstance(part, type) and type(part) is not but:

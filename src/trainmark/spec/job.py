@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from trainmark.spec.home import each_text, with_home, without_home
 from trainmark.spec.run import RunSpec
 
 # The worker's exit status once SIGTERM has made it save a checkpoint and stop. It exits with 0
@@ -18,7 +19,7 @@ Stage = Literal["load", "train", "examine", "audit"]
 
 @dataclass(frozen=True)
 class Job:
-    """Paths are as the worker sees them."""
+    """Paths are as the worker sees them. The spec has aliases for its secrets."""
 
     spec: RunSpec
     data_dir: str  # holds x_train.npy, y_train.npy, x_test.npy and y_test.npy
@@ -36,9 +37,10 @@ class Job:
     least_timed_s: float | None = None  # a shorter training is followed by more timed steps
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(asdict(each_text(self, without_home, but=RunSpec)))
 
     @classmethod
     def read(cls, path: Path) -> "Job":
         raw = json.loads(path.read_text())
-        return cls(**raw | {"spec": RunSpec.from_dict(raw["spec"])})
+        job = cls(**raw | {"spec": RunSpec.from_dict(raw["spec"])})
+        return each_text(job, with_home, but=RunSpec)

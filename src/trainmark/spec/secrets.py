@@ -8,18 +8,16 @@ without being written anywhere. Free text, such as a log, is filtered as it is s
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
+from urllib.parse import quote
 
 from trainmark.spec import home
-from trainmark.spec.credentials import (
-    Span,
-    is_distinctive,
-    is_secret,
-    pattern_of,
-    spans_in,
-)
+from trainmark.spec.credentials import Span, is_distinctive, is_secret, pattern_of, spans_in
 
 WITHHELD = "WITHHELD"
 ALIAS = re.compile(rf"{WITHHELD}_[0-9a-f]{{8}}")
@@ -54,22 +52,26 @@ def _spans(name: str, text: str) -> Iterator[Span]:
     key, equals, value = text.partition("=")
     if is_secret(name, text):
         yield 0, len(text)
-    elif equals and re.fullmatch(r"[\w.+-]+", key) and is_secret(key, value):
+    if equals and re.fullmatch(r"[\w.+-]+", key) and is_secret(key, value):
         yield len(key) + 1, len(text)
-    else:
-        yield from spans_in(text)
+    yield from spans_in(text)
 
 
-def secrets_in(name: str, text: str) -> list[str]:
-    found = (text[start:end] for start, end in _spans(name, text))
-    return [secret for secret in found if WITHHELD not in secret]
+def _with_names(items: list[Any], name: str) -> Iterator[tuple[str, Any]]:
+    """An item goes by the list's name, or by the flag before it."""
+    for before, item in pairwise(["", *items]):
+        is_flag = isinstance(before, str) and re.fullmatch(r"--?[A-Za-z][\w.-]*", before)
+        yield before if is_flag and not str(item).startswith("-") else name, item
 
 
-def with_flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each word of a command, after the flag whose value it may be."""
-    for before, word in zip(["", *words], words, strict=False):
-        is_value = before.startswith("-") and "=" not in before and not word.startswith("-")
-        yield before if is_value else "", word
+def each_secret(value: Any, name: str = "") -> Iterator[str]:
+    """In a setting, the words of a command, or the environment."""
+    if isinstance(value, list | dict):
+        for key, item in value.items() if isinstance(value, dict) else _with_names(value, name):
+            yield from each_secret(item, str(key))
+    elif type(value) in (str, int):
+        found = (str(value)[start:end].strip() for start, end in _spans(name, str(value)))
+        yield from (secret for secret in found if WITHHELD not in secret)
 
 
 def _replaced(text: str, spans: Iterable[Span], by: Callable[[str], str]) -> str:
@@ -87,11 +89,12 @@ def _replaced(text: str, spans: Iterable[Span], by: Callable[[str], str]) -> str
     return "".join([*parts, text[done:]])
 
 
+@dataclass(frozen=True)
 class Secrets:
     """Those that are known by their value. Others are told by their name or shape."""
 
-    def __init__(self, values: Iterable[str]) -> None:
-        self.values = frozenset(values)
+    values: frozenset[str]
+    placed: frozenset[tuple[str, str]] = frozenset()  # an argument's harmless name, and its value
 
     @cached_property
     def _patterns(self) -> list[re.Pattern[str]]:
@@ -110,39 +113,44 @@ class Secrets:
     def concealed(self, value: Any, name: str = "") -> Any:
         """A setting with aliases for its secrets, and a mark for the home folder."""
         if isinstance(value, list):
-            is_command = all(isinstance(item, str) for item in value)
-            pairs = with_flags(value) if is_command else ((name, item) for item in value)
-            return [self.concealed(item, flag or name) for flag, item in pairs]
+            return [self.concealed(item, key) for key, item in _with_names(value, name)]
         if isinstance(value, dict):
             return {self.concealed(key): self.concealed(v, str(key)) for key, v in value.items()}
-        if type(value) is int and is_secret(name, str(value)):
-            value = str(value)
-        if not isinstance(value, str):
+        if type(value) not in (str, int):
             return value
-        known = [
-            found.span()
-            for secret in self.distinctive
-            if secret in value
-            for found in re.finditer(re.escape(secret), value)
-        ]
-        return home.without_home(_replaced(value, [*known, *_spans(name, value)], _kept))
+        spans = list(_spans(name, text := str(value)))
+        if (name.removeprefix("args."), text) in self.placed:
+            spans.append((0, len(text)))
+        for secret in self.distinctive:
+            for form in (secret, quote(secret, safe="", errors="surrogateescape")):
+                spans += [found.span() for found in re.finditer(re.escape(form), text)]
+        concealed = home.without_home(_replaced(text, spans, _kept))
+        return value if concealed == text else concealed
 
 
 def _kept(secret: str) -> str:
     alias = alias_of(secret := revealed(secret))
-    os.environ[alias] = secret
+    with suppress(ValueError):  # a null character, which no process could be handed either
+        os.environ[alias] = secret
     return alias
 
 
-def known_secrets(more: Iterable[str] = ()) -> Secrets:
+def keep_own_secrets() -> None:
+    """So that an alias in someone's recipe finds a secret that this environment shares."""
+    for secret in known_secrets().values:
+        _kept(secret)
+
+
+def known_secrets(more: Iterable[str] = (), placed: Iterable[tuple[str, str]] = ()) -> Secrets:
     """Those of this process's environment, which has those of the config too."""
-    return _known_secrets(tuple(os.environ.items()), tuple(more))
+    secrets = _of_the_environment(tuple(os.environ.items()))
+    pairs = frozenset(placed)
+    if values := {*more, *(value for _, value in pairs)}:
+        return Secrets(secrets.values | values, pairs)
+    return secrets
 
 
-@lru_cache(maxsize=4)
-def _known_secrets(environment: tuple[tuple[str, str], ...], more: tuple[str, ...]) -> Secrets:
-    found = (
-        [value] if ALIAS.fullmatch(name) else map(str.strip, secrets_in(name, value))
-        for name, value in environment
-    )
-    return Secrets([*more, *(secret for each in found for secret in each)])
+@lru_cache(maxsize=1)
+def _of_the_environment(variables: tuple[tuple[str, str], ...]) -> Secrets:
+    kept = [value for name, value in variables if ALIAS.fullmatch(name)]
+    return Secrets(frozenset([*kept, *each_secret(dict(variables))]))

@@ -8,6 +8,7 @@ from pathlib import Path
 from trainmark.spec.cell import AXES
 from trainmark.spec.commands import COUNTS, placeholders
 from trainmark.spec.errors import UserError, suggestion
+from trainmark.spec.secrets import revealed
 from trainmark.study.source_files import with_imports
 
 _SHELL = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
@@ -29,6 +30,7 @@ def arguments_of(command: str) -> tuple[str, ...]:
 
 def scripts_in(arguments: tuple[str, ...]) -> list[Path]:
     """With what they import. Other files may be ones that it writes, so `files` names those."""
+    arguments = tuple(map(revealed, arguments))
     modules = [word for flag, word in pairwise(arguments) if flag == "-m"]
     stems = [Path(*module.split(".")).absolute() for module in modules if module.strip(".")]
     found = [path for stem in stems for path in (stem.with_suffix(".py"), stem / "__main__.py")]
@@ -44,7 +46,7 @@ def check_placeholders(
     arguments: tuple[str, ...], args: Collection[str], varied: Collection[str]
 ) -> None:
     """An axis that the script is never told of would give cells that differ only in name."""
-    used, known = placeholders(arguments), [*args, *AXES, *COUNTS]
+    used, known = placeholders(map(revealed, arguments)), [*args, *AXES, *COUNTS]
     for name in sorted(used - set(known)):
         raise UserError(f"command: {{{name}}} has no value. {suggestion(name, known)}")
     if "replica_batch" in used:

@@ -12,6 +12,7 @@ from trainmark.spec.errors import UserError, suggestion
 from trainmark.spec.paths import ASSETS, CONFIG_FILE
 from trainmark.study.arguments import AS_TYPED, FILES_AS_TYPED
 from trainmark.study.config import LENGTHS, ORIGINS, TARGETS, Config
+from trainmark.study.secrets import with_aliases
 from trainmark.study.yaml_file import parse_yaml, read_yaml
 
 # A later layer that sets one of these replaces the earlier layer's choice among them.
@@ -20,7 +21,10 @@ _SECTIONS = {"studies": "study", "devices": "device", "datasets": "dataset", "ne
 
 
 def load_config(files: Sequence[Path] = (), overrides: Mapping[str, Any] | None = None) -> Config:
-    """The folder's config (or else the shipped one), then `files`, then `overrides`."""
+    """The folder's config (or else the shipped one), then `files`, then `overrides`.
+
+    Whatever may go into a spec has aliases for its secrets.
+    """
     base = CONFIG_FILE if CONFIG_FILE.is_file() else ASSETS / CONFIG_FILE
     raw: dict[str, Any] = {}
     overrides = dict(overrides or {})
@@ -30,7 +34,7 @@ def load_config(files: Sequence[Path] = (), overrides: Mapping[str, Any] | None 
     for layer in (*(read_yaml(Path(path)) for path in (base, *files)), overrides, typed):
         raw = _merged(raw, layer)
     try:
-        return Config.model_validate(raw)
+        return with_aliases(Config.model_validate(raw))
     except ValidationError as error:
         raise UserError(_explained(error.errors()[0])) from error
 

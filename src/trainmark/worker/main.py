@@ -11,8 +11,10 @@ from pathlib import Path
 
 from trainmark.records.record import Record, now
 from trainmark.spec.errors import UserError
+from trainmark.spec.home import each_text
 from trainmark.spec.job import INTERRUPTED, Job
 from trainmark.spec.paths import RunFolder
+from trainmark.spec.secrets import revealed
 from trainmark.spec.support import unsupported_reason
 from trainmark.spec.world import World
 from trainmark.worker import local_ranks, memory_cap, process
@@ -66,6 +68,8 @@ def run(job: Job) -> Record:
     machine = describe_machine(threads, None, spec)
     record = Record(status="ok", spec=spec, started_at=now(), machine=machine)
     draft_so_far(job, world, record)
+    # From here on only the record has aliases.
+    job = replace(job, spec=(spec := each_text(spec, revealed)))
     lift_cap = _cap_memory(
         job, lambda reason: _end(job, world, replace(record, status="oom", reason=reason))
     )

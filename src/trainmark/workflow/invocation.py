@@ -58,6 +58,11 @@ def script(name: str, arguments: str) -> str:
     return f"exec {escaped} {arguments}"
 
 
+def logged(name: str, arguments: str, then: str = "true") -> str:
+    """A script whose log lies among the results."""
+    return f"{script(name, arguments)} 2>&1 | {script('tee.py', '{log:q}')} && {then}"
+
+
 class Invocation:
     # Set by `trainmark run`, which then follows the runs and prints the summaries itself.
     on_begin: ClassVar[Callable[["Invocation"], None] | None] = None

@@ -24,6 +24,7 @@ from trainmark.machine.programs import signal_group
 from trainmark.records.record import Status
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import write_atomically
+from trainmark.spec.secrets import known_secrets
 from trainmark.spec.world import World
 
 
@@ -105,6 +106,7 @@ def _run_rank(meeting: Path) -> int:
     if outcome.stopped_for:
         return 0  # or srun would kill the ranks that are still saving the checkpoint
     if outcome.exit_status:
+        outcome = replace(outcome, reason=known_secrets().filtered(outcome.reason))
         write_atomically(meeting / f"failure-{rank}", msgspec.json.encode(outcome).decode())
         return 1
     # If rank 0 gave up, the others may be waiting for it in a collective.
