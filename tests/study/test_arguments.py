@@ -46,7 +46,7 @@ def test_the_three_commands_accept_and_refuse_the_same_files(tmp_path):
     Workdir(tmp_path).configure()
     (tmp_path / "wide.yaml").write_text("devices:\n\xa0\xa0big: {kind: cpu}\n", encoding="utf-16")
     (tmp_path / "empty.yaml").write_text("")
-    (tmp_path / "latin.yaml").write_bytes("# café\nresults: out\n".encode("cp1252"))
+    (tmp_path / "marked.yaml").write_bytes("# café\nresults: out\n".encode("utf-8-sig"))
     (tmp_path / "twice.yaml").write_text("results: a\nresults: b\n")
 
     def ended(*command):
@@ -54,7 +54,7 @@ def test_the_three_commands_accept_and_refuse_the_same_files(tmp_path):
         return subprocess.run([*everywhere, *command], cwd=tmp_path, capture_output=True, text=True)
 
     ended("init")
-    good = ["--configfile", "wide.yaml", "empty.yaml", "--configfile", "latin.yaml"]
+    good = ["--configfile", "wide.yaml", "empty.yaml", "--configfile", "marked.yaml"]
     good += ["-C", "devices.big.threads=1", "--config", "studies.tiny.grid.device=big"]
     assert json.loads(ended("plan", *good, "--json").stdout)[0]["device"] == "big"
     for command in (["run"], ["check", "--device", "big"]):

@@ -21,8 +21,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
     if content is None:
         raise UserError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB for a config.")
+    try:
+        text = decode_text(content)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
     # Text pasted from a web page is often indented with no-break spaces.
-    document = parse_yaml(decode_text(content).replace("\N{NO-BREAK SPACE}", " "), str(path))
+    document = parse_yaml(text.replace("\N{NO-BREAK SPACE}", " "), str(path))
     if not isinstance(document, dict | None):
         raise UserError(f"{path} must hold keys and values, such as `run: quick`.")
     return document or {}
