@@ -80,11 +80,13 @@ def _take_trials(job: Job, count: int) -> None:
     from trainmark.worker.keras.task import Task, build_task
     from trainmark.worker.keras.workload import start
 
-    factors = tf.Variable(tf.ones(BATCH))
+    factors = tf.Variable(tf.ones(2))
 
     def objective(task: Task, x: object, y: object, replicas: int = 1) -> tuple[object, object]:
-        losses, metrics = task.scores(x, y, training=True)
-        return tf.reduce_mean(losses * factors), tf.reduce_mean([losses, metrics], axis=1)
+        outputs, _ = task.answer(x, training=True)
+        halves = zip(tf.split(y, 2), tf.split(outputs, 2), strict=True)
+        losses = tf.stack([task.in_training.loss(*half) for half in halves])
+        return tf.reduce_mean(losses * factors), tf.stack([tf.reduce_mean(losses), 0.0])
 
     Task.objective = objective
     workload, first_samples = start(job, threads), audit.audit_batch
@@ -94,13 +96,13 @@ def _take_trials(job: Job, count: int) -> None:
         faults = FAULTS if "bfloat16" in job.spec.cell.precision else {"honest": (1, 1)}
         trials = {fault: [] for fault in faults}
         for seed in range(count):
-            samples = np.array(workload.feed.split.x[:2])
+            samples = [np.array(array[:2]) for array in workload.feed.split.arrays]
             initial = workload.engine.snapshot(
-                build_task(replace(job.spec, seed=seed), None, samples)
+                build_task(replace(job.spec, seed=seed), None, *samples)
             )
             audit.audit_batch = lambda *given, seed=seed: first_samples(*given) + seed * BATCH
             for fault, halves in faults.items():
-                factors.assign(np.repeat(np.float32(halves), BATCH // 2))
+                factors.assign(np.float32(halves))
                 trials[fault].append(asdict(workload.fingerprint(initial)))
     Path(job.run_dir, "trials.json").write_text(json.dumps(trials))
     process.leave(0)

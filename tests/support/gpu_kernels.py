@@ -121,7 +121,7 @@ def examine(job):
     engine.shape = replace(spec.shape, kind="gpu")  # its devices stay CPUs; nothing is run
     rnn._is_gpu_available = lambda: False
     with engine.scope():
-        task = build_task(spec, job.source, np.array(split.x[:2]))
+        task = build_task(spec, job.source, np.array(split.x[:2]), np.array(split.y[:2]))
     rnn._is_gpu_available = lambda: True
     data = engine.put(np.asarray(split.x), np.asarray(split.y))
     order = np.arange(spec.cell.batch)[None]

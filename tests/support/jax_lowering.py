@@ -24,7 +24,7 @@ def main():
 
     split = Split.open(Path(job.data_dir), "train", spec.data.train_samples)
     engine = start_engine(job, 1)
-    task = build_task(spec, job.source, np.array(split.x[:2]))
+    task = build_task(spec, job.source, np.array(split.x[:2]), np.array(split.y[:2]))
     if platform == "cuda":
         from jaxlib import gpu_rnn
 

@@ -45,7 +45,7 @@ def known(values: Iterable[float | None]) -> list[float]:
 
 
 def metric_name(record: Record) -> str:
-    return record.spec.network.metric or ACCURACY
+    return record.spec.network.metric or record.metric_name or ACCURACY
 
 
 def measure(record: Record, target_accuracy: float | Target | None = None) -> Run:

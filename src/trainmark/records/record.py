@@ -230,6 +230,7 @@ class Record:
     started_at: str | None = None
     ended_at: str | None = None
     warnings: list[str] = field(default_factory=list)  # those that only the worker could know
+    metric_name: str | None = None  # if the model chose it, and not the spec
     machine: Machine = field(default_factory=Machine)
     launch: Launch = field(default_factory=Launch)
     origin: Origin | None = None

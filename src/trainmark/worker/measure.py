@@ -74,6 +74,7 @@ def measure_run(
         warnings=list(workload.warnings),
         machine=replace(record.machine, software=software),
         revision=progress.revision,
+        metric_name=workload.metric_name,
         timing=progress.timing,
         history=progress.history if has_scores else History(),
         curve=progress.curve if has_scores else Curve(),

@@ -36,6 +36,7 @@ class Workload(ABC):
 
     accelerator: str | None = None  # its model
     has_metric = False
+    metric_name: str | None = None  # if the model chose it, and not the spec
     recurrent = False
     attends = False  # it has layers of attention
     has_ended = False  # it can take no more steps

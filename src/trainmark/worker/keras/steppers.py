@@ -9,12 +9,12 @@ from typing import Any, Protocol
 
 import keras
 import numpy as np
-from keras import ops
 
 from trainmark.spec.cell import Cell
 from trainmark.spec.errors import UserError
 from trainmark.worker.feed import Feed
 from trainmark.worker.keras.engines.base import Engine
+from trainmark.worker.keras.own_training import logs_a_running_mean
 from trainmark.worker.keras.task import Task
 from trainmark.worker.workload import Clock, OnWindow
 
@@ -78,27 +78,6 @@ class FitStepper:
         self._engine, self._task, self._jit = engine, task, cell.jit
         self._compiled = False
 
-    def _compile(self, target_type: str) -> None:
-        task = self._task
-
-        # Keras hands over the targets as floats, and the outputs in the compute type.
-        def loss(y: Any, outputs: Any) -> Any:
-            return task.loss(ops.cast(y, target_type), ops.cast(outputs, "float32"))
-
-        def score(y: Any, outputs: Any) -> Any:
-            assert task.metric
-            return task.metric(ops.cast(y, target_type), ops.cast(outputs, "float32"))
-
-        with self._engine.scope():
-            task.model.compile(
-                task.optimizer,
-                loss,
-                metrics=[score] if task.metric else None,
-                jit_compile=self._jit,
-                auto_scale_loss=False,
-            )
-        self._compiled = True
-
     def run(
         self,
         feed: Feed,
@@ -107,7 +86,9 @@ class FitStepper:
         clock: Clock = perf_counter,
     ) -> None:
         if not self._compiled:
-            self._compile(feed.split.y.dtype.name)
+            with self._engine.scope():
+                self._task.compile(self._jit)
+            self._compiled = True
         order = np.concatenate(windows)
         batches = self._engine.batches_for_fit(feed, order, self._task.raw_pixels)
         timer = _Timer([len(window) for window in windows], on_window, clock)
@@ -135,7 +116,8 @@ class _Timer(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if "loss" not in logs:
             raise UserError("The model's train_step must return its loss under the key 'loss'.")
-        self._running.append((logs["loss"] * (batch + 1), logs.get("score", 0.0) * (batch + 1)))
+        score = logs.get("score", np.nan)
+        self._running.append((logs["loss"] * (batch + 1), score * (batch + 1)))
         if len(self._running) < self._length:
             return
         seconds = self._clock() - self._started
@@ -143,5 +125,8 @@ class _Timer(keras.callbacks.Callback):
         totals = np.array([self._totals, *self._running])
         self._totals = totals[-1]
         model = self.model  # under JAX, this brings the variables up to date for a checkpoint
-        model.stop_training = not self._on_window(np.diff(totals, axis=0), seconds)
+        scores = np.diff(totals, axis=0)
+        if not logs_a_running_mean(model, logs["loss"]):
+            scores[:, 0] = totals[1:, 0] / np.arange(batch + 2 - len(scores), batch + 2)
+        model.stop_training = not self._on_window(scores, seconds)
         self._begin_window()

@@ -88,7 +88,8 @@ class TensorFlowEngine(Engine):
             with tf.GradientTape() as tape:
                 loss, scores = task.objective(x, y, self.replicas)
             zero = tf.UnconnectedGradients.ZERO
-            return scores, tape.gradient(loss, variables, unconnected_gradients=zero)
+            weights = [variable.value for variable in variables]  # zeros need TensorFlow's own
+            return scores, tape.gradient(loss, weights, unconnected_gradients=zero)
 
         jit = self.cell.jit and self.shape.kind != "tpu"  # there the strategy compiles the step
         if not self.cell.jit:
