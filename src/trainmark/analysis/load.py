@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
 from trainmark.analysis.grouping import distinct, grouped
+from trainmark.analysis.old_secrets import without_secrets
 from trainmark.analysis.run import Run, measure, metric_name
 from trainmark.records.manifest import Entry, Manifest, read_manifest
 from trainmark.records.read import current, read_shelf
@@ -17,6 +18,7 @@ from trainmark.spec.errors import UserError
 from trainmark.spec.metrics import Target
 from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import Shape
+from trainmark.spec.secrets import known_secrets
 
 # A cell takes the first of these that any of its runs has. The other runs bring a warning.
 STATUSES = ("ok", "invalid", "diverged", "oom", "unsupported", "timeout", "failed", "skipped")
@@ -76,13 +78,15 @@ class Results:
 
 def load_results(folder: StudyFolder) -> Results:
     shelf = read_shelf(folder)
-    stored = [record for records in shelf.records.values() for record in records]
-    manifest, problems = None, shelf.problems
+    manifest, problems = None, []
     if folder.manifest.exists():
         try:
             manifest = read_manifest(folder)
         except UserError as error:
-            problems = [f"{error} Every record is shown, with no baseline.", *problems]
+            problems = [f"{error} Every record is shown, with no baseline."]
+    manifest, shelf, still_stored = without_secrets(manifest, shelf)
+    stored = [record for records in shelf.records.values() for record in records]
+    problems += shelf.problems
     if manifest is None and not stored:
         raise UserError(" ".join(problems[:3]) or _not_a_study(folder))
 
@@ -102,8 +106,9 @@ def load_results(folder: StudyFolder) -> Results:
     cells = rows_of(replace(manifest, cells=list(entries.values())), by_key)
     # The outputs must not depend on where the folder lies.
     problems = [problem.removeprefix(f"{folder.root}{os.sep}") for problem in problems]
+    problems = list(map(known_secrets().filtered, problems))
     probes = sum(record.spec.probe for record in stored)
-    notes = _left_out(len(stored) - probes, probes, by_key, entries)
+    notes = [*still_stored, *_left_out(len(stored) - probes, probes, by_key, entries)]
     return Results(manifest, cells, stored, problems, notes)
 
 

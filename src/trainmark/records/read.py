@@ -84,11 +84,15 @@ class Shelf:
 def read_shelf(folder: StudyFolder, keys: Iterable[str] | None = None) -> Shelf:
     """Every record under runs/, or only those with one of `keys`, superseded or not."""
     shelf = Shelf()
+    by_hash = keys is not None
     if keys is None:
         keys = sorted(path.name for path in folder.runs.glob("*/"))
     for key in keys:
         found: dict[str, Record] = {}  # by id: a file copied under a second name counts once
-        for path in sorted((folder.runs / key).glob("[!.]*.json")):
+        # Earlier releases named a cell with the home path in it, under the same hash.
+        is_respelled = by_hash and key[-18:-17] == "."
+        places = folder.runs.glob(f"*{key[-13:]}") if is_respelled else [folder.runs / key]
+        for path in sorted(file for place in places for file in place.glob("[!.]*.json")):
             try:
                 record = read_record(path)
                 found[record.id] = record
