@@ -3,8 +3,10 @@
 from itertools import combinations
 
 from benchmarks.harness import Bench
+from trainmark.analysis.answer import answers
 from trainmark.analysis.load import load_results
 from trainmark.analysis.speedup import speedup
+from trainmark.analysis.summary import summarise
 
 PROFILES = 24
 REPEATS = 3
@@ -15,7 +17,10 @@ def run(bench: Bench) -> None:
     grid = {"network": "mlp", "device": "all", "batch": 32}
     study = bench.configure({"grid": grid, "epochs": 5, "repeats": REPEATS}, devices=devices)
     bench.snakemake()
-    found = [speedup(*pair) for pair in combinations(load_results(study.folder).cells, 2)]
+    results = load_results(study.folder)
+    print(f"  the report says: {answers(summarise(results))[0].in_short[0]}")
+    # On its own, each pair's plain interval should err once in twenty.
+    found = [speedup(*pair) for pair in combinations(results.cells, 2)]
     claims = [comparison.ratio.excludes(1) for comparison in found if comparison]
     share = sum(claims) / len(claims)
     print(

@@ -80,7 +80,8 @@ def search(random: Random, noise: Noise, speeds: np.ndarray, most_rounds: int = 
         wave = race.next_runs(scores[:, :rounds], RESOLUTION)
     found, ran = race.standing(scores, RESOLUTION), np.isfinite(scores)
     winner, baseline = found.leader, 0
-    gain = geometric_mean(np.exp(hidden[winner] - hidden[baseline])[-FRESH_ROUNDS:].tolist())
+    fresh = np.exp(hidden[winner] - hidden[baseline])[-FRESH_ROUNDS:]
+    gain = geometric_mean(fresh.tolist(), 1 - (race.GAIN_ERROR if baseline in found.tied else 0.05))
     return {
         "best kept": truth.argmax() in (winner, *found.tied),
         "winner within 2%": speeds.max() / speeds[winner] <= 1 + RESOLUTION,

@@ -1,6 +1,6 @@
 """How often a whole report states a difference that is not there, and finds one that is.
 
-python -m benchmarks.verdicts [--tries 2000] [--only TEXT]
+python -m benchmarks.verdicts [--tries 1000] [--only TEXT]
 
 Made-up records go through the real policies, analysis and sentences. Nothing is trained.
 """
@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import product
 
 import numpy as np
 
@@ -34,6 +35,7 @@ SPREADS: dict[str, Callable[[int], np.ndarray]] = {
     "one cell 5x": lambda cells: np.where(np.arange(cells) == cells - 1, 5, 1),
     "baseline 5x": lambda cells: np.where(np.arange(cells) == 0, 5, 1),
     "1x to 10x": lambda cells: np.geomspace(1, 10, cells),
+    "last two 5x": lambda cells: np.where(np.arange(cells) >= cells - 2, 5, 1),
     "stalls": np.ones,
 }
 
@@ -47,8 +49,9 @@ class Design:
     gain: float = 1.0  # of the second cell; all others are identical
     repeats: int = 3
     noise: float = 0.02  # of a run, in the logarithm of its speed
-    most_rounds: int = 15  # that the budget allows for auto and search
+    most_rounds: int = 11  # that the budget allows for auto and search
     target: bool = False  # the report then ranks by time to target too
+    networks: int = 1  # among which the cells are divided, each with its baseline
 
     @property
     def manifest(self) -> Manifest:
@@ -80,17 +83,19 @@ class Design:
 
 
 @cache
-def _spec(cell: int, repeat: int) -> RunSpec:
+def _spec(cell: int, in_a_network: int, repeat: int) -> RunSpec:
     shape, training = Shape("cpu"), Training(epochs=1)
-    return RunSpec(Cell("mlp", f"d{cell}", 32), shape, DATA, training, repeat=repeat)
+    network, device = divmod(cell, in_a_network)
+    return RunSpec(Cell(f"net{network}", f"d{device}", 32), shape, DATA, training, repeat=repeat)
 
 
 def results_of(random: Random, design: Design) -> Results:
     speeds, manifest = design.speeds(random), design.manifest
+    spec_of = partial(_spec, in_a_network=design.cells // design.networks)
     rows = [
         CellRuns(spec.cell, str(n), spec.shape, "ok", is_sequential=manifest.is_sequential)
         for n in range(design.cells)
-        for spec in [_spec(n, 0)]
+        for spec in [spec_of(n, repeat=0)]
     ]
     rounds = 1 if design.plan == "search" else design.repeats
     wave = [(row.key, repeat) for repeat in range(rounds) for row in rows]
@@ -103,7 +108,7 @@ def results_of(random: Random, design: Design) -> Results:
             record = Record(
                 id=str(random.random()),
                 status="ok",
-                spec=_spec(cell, repeat),
+                spec=spec_of(cell, repeat=repeat),
                 launch=Launch("one", turns=f"round {repeat}" if design.in_turns else None),
                 timing=Timing(window_steps=[100], window_s=[seconds], in_turns=design.in_turns),
                 history=History([100], [epoch_s], val_accuracy=[0.9]),
@@ -131,7 +136,7 @@ def report(random: Random, design: Design) -> dict[str, float]:
     runs = {"mean runs": sum(len(row.of.runs) for row in summary.rows)}
     if design.gain != 1:
         others = summary.rows[2:]
-        is_alone = "Every other setting is clearly" in text and "cannot tell" not in text
+        is_alone = text.startswith("The best") or "Every other setting is clearly worse" in text
         return runs | {
             "marked faster": summary.rows[1].verdict == "faster",
             "named the best": is_alone and "d1" in text.partition(". ")[0],
@@ -189,41 +194,47 @@ def rates(once: Callable[[Random], dict[str, float]], tries: int) -> dict[str, f
 
 
 def cases() -> Iterator[tuple[str, Callable[..., dict[str, float]], Design]]:
-    for cells in (2, 12, 100):
-        usual = Design(cells)
-        for plan in ("fixed", "auto", "search"):
-            planned = replace(usual, plan=plan)
-            yield f"{plan}, in turns", report, planned
-            yield f"{plan}, in sequence", report, replace(planned, in_turns=False)
-            for spread in list(SPREADS)[1:]:
-                yield f"{plan}, noise: {spread}", report, replace(planned, spread=spread)
-            for gain in (1.1, 1.2):
-                yield f"{plan}, one cell {gain}x", report, replace(planned, gain=gain)
-        yield "fixed, with a target", report, replace(usual, target=True)
-        yield "fixed, 2 repeats", report, replace(usual, repeats=2)
-        yield (
-            "fixed, 2 repeats, baseline 5x",
-            report,
-            Design(cells, repeats=2, spread="baseline 5x"),
-        )
-        yield "fixed, 5 repeats, one cell 1.1x", report, replace(usual, repeats=5, gain=1.1)
-        yield "auto, one cell 1.02x", report, Design(cells, "auto", gain=1.02, noise=0.005)
-        yield "compare", comparison, usual
-        yield "compare, noise: 1x to 10x", comparison, replace(usual, spread="1x to 10x")
-        yield "compare, one cell 1.2x slower", comparison, replace(usual, gain=1 / 1.2)
+    default = Design(8, networks=2, target=True)
+    yield "two networks and a target", report, default
+    yield "two networks and a target, one cell 1.2x", report, replace(default, gain=1.2)
+    yield "six networks, noise: last two 5x", report, Design(12, networks=6, spread="last two 5x")
+    for plan, cells in product(("fixed", "auto", "search"), (2, 12, 100)):
+        usual = Design(cells, plan)
+        yield f"{plan}, in turns", report, usual
+        yield f"{plan}, in sequence", report, replace(usual, in_turns=False)
+        yield f"{plan}, noise: baseline 5x", report, replace(usual, spread="baseline 5x")
+        yield f"{plan}, one cell 1.1x", report, replace(usual, gain=1.1)
+        if plan == "fixed":
+            for spread in ("one cell 5x", "1x to 10x", "stalls"):
+                yield f"fixed, noise: {spread}", report, replace(usual, spread=spread)
+            yield "fixed, one cell 1.2x", report, replace(usual, gain=1.2)
+            yield (
+                "fixed, 2 repeats, baseline 5x",
+                report,
+                replace(usual, repeats=2, spread="baseline 5x"),
+            )
+            yield "compare", comparison, usual
+            yield "compare, noise: 1x to 10x", comparison, replace(usual, spread="1x to 10x")
+            yield "compare, one cell 1.2x slower", comparison, replace(usual, gain=1 / 1.2)
+
+
+def tries_for(design: Design, most: int) -> int:
+    """Fewer for studies that are slow to simulate, and for power, which needs less precision."""
+    fewer = (5 if design.cells > 12 else 1) * (4 if design.gain != 1 else 1)
+    return max(most // fewer // (2 if design.plan != "fixed" and design.cells > 2 else 1), 40)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tries", type=int, default=2000, help="100 cells get a quarter of them")
+    parser.add_argument("--tries", type=int, default=1000, help="large studies get fewer")
     parser.add_argument("--only", default="", help="the cases whose names hold this text")
     arguments = parser.parse_args()
     for words, once, design in cases():
         if arguments.only in (name := f"{design.cells} cells, {words}"):
-            tries = arguments.tries // (4 if design.cells > 12 else 1)
+            tries = tries_for(design, arguments.tries)
             found = rates(partial(once, design=design), tries).items()
             shown = (f"{k} {v:.0f}" if k.startswith("mean") else f"{k} {v:.1%}" for k, v in found)
-            print(f"{name}: {', '.join(shown)}", flush=True)
+            print(f"{name}, {tries} tries: {', '.join(shown)}", flush=True)
 
 
 if __name__ == "__main__":

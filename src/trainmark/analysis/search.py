@@ -82,7 +82,9 @@ def search_of(cells: list[CellRuns], manifest: Manifest) -> Search:
     if over and not (rates[over.key] and all(rates[over.key].values())):
         over = None
     sides = {row.key: rates[row.key] for row in (winner, over) if row}
-    fresh, rate, gain = _afresh(sides, manifest)
+    # Unless the race has shown the baseline to be worse, the gain is one more chance to say so.
+    error = race.GAIN_ERROR if over and over.key in {row.key for row in tied} else ERROR
+    fresh, rate, gain = _afresh(sides, manifest, error)
     same = [rows[cell] for cell in standing.same]
     return Search(winner, tied, barred, wanted, is_resolved, fresh, rate, over, gain, same)
 
@@ -130,7 +132,7 @@ def _scores(rates: list[dict[int, float | None]], barred: list[bool]) -> np.ndar
 
 
 def _afresh(
-    sides: dict[str, dict[int, float | None]], manifest: Manifest
+    sides: dict[str, dict[int, float | None]], manifest: Manifest, gain_error: float
 ) -> tuple[Wanted, Estimate | None, Estimate | None]:
     """The runs still needed, the winner's rate and its gain. `sides` has the winner first."""
     fresh = [{n: r for n, r in own.items() if n >= FIRST_FRESH and r} for own in sides.values()]
@@ -144,7 +146,7 @@ def _afresh(
     rate = mean(list(mine.values()), ERROR) if mine else None
     paired = sorted(mine.keys() & theirs.keys())
     ratios = [mine[n] / theirs[n] for n in paired]
-    gain = mean(ratios, race.GAIN_ERROR) if paired and len(sides) > 1 else None
+    gain = mean(ratios, gain_error) if paired and len(sides) > 1 else None
     if gain and manifest.auto_repeats:
         count = sequential.more_rounds_for(gain, manifest.resolution or 0.0)
     else:

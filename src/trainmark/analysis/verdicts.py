@@ -37,7 +37,7 @@ DEFAULT_RESOLUTION = 0.02
 # Among more settings, the shares that decided pairs would leave are not worth the time.
 _MOST_STEPPED = 8
 _FEWEST_VERIFIED = 5
-_FEWEST_IN_A_NETWORKS_POOL = 4
+_FEWEST_IN_A_NETWORKS_POOL = 6
 _ANY = object()
 
 Pair = tuple[frozenset[CellRuns], Rate]
@@ -175,8 +175,9 @@ class _Noise:
     def of(self, row: CellRuns, over: CellRuns, rate: Rate, own: Variance) -> Variance | None:
         traits = zip(_traits(row), _traits(over), strict=True)
         network, turns = (mine if mine == theirs else _ANY for mine, theirs in traits)
+        # The noise in a speed is the machine's, and that in a time to target is the network's own.
         is_enough = len(self._groups[network, turns]) >= _FEWEST_IN_A_NETWORKS_POOL
-        group = network if is_enough else _ANY, turns
+        group = network if is_enough or rate is target_rate else _ANY, turns
         if (group, rate) not in self._pools:
             self._pools[group, rate] = _pool(self._groups[group], rate)
         pool, places = self._pools[group, rate]

@@ -102,12 +102,15 @@ def history(
     into: Annotated[Path, typer.Option(help="Where to write the figure.")] = Path(
         "trainmark-history"
     ),
+    alike_hosts: Annotated[
+        bool, typer.Option("--alike-hosts", help="Take hosts of one model for one machine.")
+    ] = False,
 ) -> None:
     """Find when each cell's speed changed. Exit 0: no regression; 1: a regression; 3: too noisy."""
     with plain_errors(), host_lock(exclusive=False):
         from trainmark.report.history.command import run_history
 
-        raise typer.Exit(run_history(folders, into, threshold, as_json))
+        raise typer.Exit(run_history(folders, into, threshold, as_json, alike_hosts))
 
 
 def _listed(names: str | None) -> tuple[str, ...]:

@@ -13,6 +13,8 @@ _WIDEST_LOG = 100.0
 MOST_REPEATS = 1000
 # A pooled variance is never below a pair's own, which makes it about this much too large.
 _POOLING_COSTS = 1.05
+# The rest of the error is kept back for a noisy cell that looks as quiet as the others.
+_POOLED_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,7 @@ class LogMean:
             return Estimate(math.exp(self.mean))
         variance, quantile = self.variance.value, t_quantile(self.variance.freedom, 1 - error)
         if self.pooled:
-            # Half of the error is kept back for a noisy cell that looks as quiet as the rest.
-            pooled_quantile = t_quantile(self.pooled.freedom, 1 - error / 2)
+            pooled_quantile = t_quantile(self.pooled.freedom, 1 - error * _POOLED_SHARE)
             if pooled_quantile * _POOLING_COSTS < quantile:
                 variance, quantile = self.pooled.value, pooled_quantile
         half = min(quantile * math.sqrt(variance / self.n), _WIDEST_LOG)

@@ -13,15 +13,17 @@ from trainmark.stats.intervals import ERROR, t_quantile
 
 OUT = -math.inf
 # A search states differences in three places, which share the error: that cells are worse than
-# the winner, the winner's gain, and the table's speed-ups.
-_WORSE_ERROR, GAIN_ERROR, TABLE_ERROR = 0.02, 0.02, 0.01
+# the winner, the winner's gain, and the table's speed-ups. The rest is kept back for a noisy cell.
+_WORSE_ERROR, GAIN_ERROR, TABLE_ERROR = 0.01, 0.005, 0.005
 # The race is judged after so many rounds. The looks share the error equally.
 LOOKS = (1, 2, 3, 4, 6, 8, 11, 15, 22, 33, 50, 75, 110)
 # One round says nothing of the noise. The cells near the front measure it in a second, and the
 # rest wait to be judged by it.
 _NEAR = math.log(1.25)
 _FEWEST_NEAR = 6
-_NOISIER = 3  # times the pooled variance
+_NOISIER = 2  # times the pooled variance
+# One run could be that of a noisy cell, so it shows a cell to be worse only from this far behind.
+_FAR = math.log(1.5)
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,9 @@ def standing(scores: np.ndarray, resolution: float) -> Standing:
     reach = lead + margin(ERROR, len(rivals), np.full(len(rivals), freedom))
     # Any cell may come to lead by luck, so to call one worse is to have tested every pair.
     # The pool says little about a pair that is much noisier.
-    freedoms = np.where(own > _NOISIER * 2 * variance, np.minimum(2 * rounds, freedom), freedom)
+    freedoms = np.where(own > _NOISIER * 2 * variance, np.minimum(rounds + 1, freedom), freedom)
     wide = margin(_WORSE_ERROR, len(cells) * len(rivals), freedoms)
+    wide = np.where(rounds == 1, np.maximum(wide, _FAR), wide)
     is_tied = lead + wide >= 0
     same = cells[rivals[is_tied & (np.abs(lead) + wide <= math.log1p(resolution))]]
     # One that is all but shown to be worse runs on until it is, which seldom takes long.
