@@ -58,6 +58,7 @@ _NAMED = re.compile(
     r"(?:\\.|(?!(?P=quote))[^\n\\]){1,4096}?)\\?(?P=quote)"
     r"|(?P<bare>[^\s\"'\\,;<>()\[\]{}]{1,4096})))"
 )
+_EXPRESSION = re.compile(r"(os|args|self|cfg|config|settings)[.\[][\w\"']|[a-z_.]+\([\"')]")
 _START_OF_NAME = re.compile(r"[\w.-]*$")
 _LOGIN = re.compile(
     r"://(?P<user>[^\s/:@\"']{0,256})"
@@ -82,7 +83,8 @@ _SHAPES = {
 }
 PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----"
-    r"(?:(?P<whole>(?s:.){0,16384}?-----END [A-Z ]*-----)|(?:\s+[A-Za-z0-9+/=]{16,})*)"
+    r"(?:(?P<whole>(?s:.){0,16384}?-----END [A-Z ]*-----)|(?:\s+[\w+/=]{16,}|\r?\n[\w+/=]+$)*)",
+    re.MULTILINE,
 )
 
 
@@ -162,6 +164,8 @@ def _value_of(found: re.Match[str], reading: Reading) -> Span | None:
         return None
     if link == ":" and not name.isupper() and value.rstrip(".:").isalpha() and is_plain(value):
         return None  # a sentence, such as "Invalid token: expired"
+    if found["bare"] and _EXPRESSION.match(found.string, start):
+        return None  # a traceback shows code
     if reading == "code" and not _PASSWORD.search(name.lower()) and _is_a_name(value):
         return None  # such as CONFIG_KEY = "hyper_parameters"
     if in_query and name.lower().endswith(("sig", "signature")):
@@ -201,6 +205,7 @@ def _escaped_anyhow(character: str) -> str:
         "".join(f"%(?:25)?{byte:02x}" for byte in raw),
         "".join(rf"\\{{1,4}}x{byte:02x}" for byte in raw),
         "".join(rf"\\{{1,4}}u{units[at : at + 4]}" for at in range(0, len(units), 4)),
+        rf"\\{{1,4}}(?:U{code:08x}|x{code:02x})",
         f"&#(?:0*{code}|x0*{code:x});",
     ]
     named = {" ": "+", "\n": r"\n", "\t": r"\t", "'": "'\"'\"'"}.get(character, character)

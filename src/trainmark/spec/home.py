@@ -1,5 +1,6 @@
 """The user's home folder, whose path names them and so stays out of what is stored."""
 
+import json
 import os
 import re
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from trainmark.spec.cell import Cell
 
@@ -47,6 +49,20 @@ def without_home(text: str, mark: str | None = None) -> str:
     """Unless another `mark` is given, `with_home` undoes it exactly."""
     paths = home_paths()
     return _pattern(paths).sub(lambda found: mark or MARKS[paths.index(found[0])], text)
+
+
+def with_tilde(text: str) -> str:
+    """For free text, in which an address or JSON may have escaped the path."""
+    return _pattern(_spellings(home_paths())).sub("~", text)
+
+
+@cache
+def _spellings(paths: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(
+        form
+        for path in set(paths) - _NOBODY_S
+        for form in (path, json.dumps(path)[1:-1], quote(os.fsencode(path), safe=""))
+    )
 
 
 def with_home(text: str) -> str:

@@ -108,7 +108,7 @@ class Secrets:
         """Free text as it may be stored. This cannot be undone."""
         known = [found.span() for pattern in self._patterns for found in pattern.finditer(text)]
         text = _replaced(text, [*known, *spans_in(text)], lambda _: WITHHELD)
-        return home.without_home(text, "~")
+        return home.with_tilde(text)
 
     def concealed(self, value: Any, name: str = "") -> Any:
         """A setting with aliases for its secrets, and a mark for the home folder."""

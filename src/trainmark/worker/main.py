@@ -6,8 +6,10 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from trainmark.records.record import Record, now
 from trainmark.spec.errors import UserError
@@ -79,11 +81,13 @@ def run(job: Job) -> Record:
         record = measured  # whatever goes wrong from here on, its record keeps the timings
         lift_cap()
 
+    scratch = ExitStack()
     try:
         if reason := unsupported_reason(spec):
             raise Unsupported(reason)
         if spec.shape.kind == "gpu" and spec.shape.nodes > 1:
-            nccl.log_into(Path(job.run_dir, f"nccl-{world.rank}.log"))
+            # Not among the results, as nothing filters it.
+            nccl.log_into(Path(scratch.enter_context(TemporaryDirectory()), "nccl.log"))
         share = max(1, threads // job.spec.processes_a_node)
         starts = {"keras": process.start_framework, "external": process.prepare}
         starts.get(spec.workload, process.start_pytorch)(spec.cell, spec.shape, share)
@@ -110,6 +114,7 @@ def run(job: Job) -> Record:
     finally:
         if workload:
             workload.close()
+        scratch.close()
 
 
 def _cap_memory(job: Job, on_excess: Callable[[str], None]) -> Callable[[], None]:
