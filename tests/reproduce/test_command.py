@@ -18,6 +18,7 @@ from trainmark.recipe import write
 from trainmark.recipe.write import write_locks, write_recipe
 from trainmark.records.manifest import read_manifest, write_manifest
 from trainmark.reproduce import command
+from trainmark.reproduce.child import Ended
 from trainmark.spec.paths import ASSETS, StudyFolder
 from trainmark.study.arguments import for_snakemake
 from trainmark.study.load import load_config
@@ -65,7 +66,7 @@ def published(author):
 @pytest.fixture
 def set_up(monkeypatch):
     """Go as far as the training. Gives the output, and the study that would be trained."""
-    monkeypatch.setattr(command, "_run", lambda arguments, into: None)
+    monkeypatch.setattr(command, "_run", lambda arguments, into: Ended(0))
 
     def go(folder, *arguments, answer="y\n"):
         words = ["reproduce", str(folder), "--into", "again", *map(str, arguments)]
@@ -207,10 +208,15 @@ def test_a_users_model_reproduces_alone_and_an_altered_loss_does_not(tmp_path, m
     assert ended.exit_code == 0, ended.output
     assert "The study reproduces." in Path("again/reproduction.html").read_text()
 
+    monkeypatch.setattr(command, "_run", lambda arguments, into: Ended(1))
+    ended = CliRunner().invoke(app, words)
+    assert (ended.exit_code, "agree" in ended.output) == (3, False)
+    assert "The run here failed" in Path("again/reproduction.html").read_text()
+
     [path] = theirs.glob("runs/*/*.json")
     record = json.loads(path.read_text())
     record["history"]["loss"][0] *= 0.9
     path.write_text(json.dumps(record))
-    monkeypatch.setattr(command, "_run", lambda arguments, into: None)  # its run is stored
+    monkeypatch.setattr(command, "_run", lambda arguments, into: Ended(0))  # its run is stored
     ended = CliRunner().invoke(app, words)
     assert (ended.exit_code, "mine-cpu-b32: differs" in ended.output) == (1, True)

@@ -1,14 +1,16 @@
 """What the original shows of speed, and whether each of those claims holds here."""
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
-from trainmark.analysis.speedup import speedup
+from trainmark.analysis.speedup import Speedup, throughput
 from trainmark.analysis.summary import Summary
-from trainmark.stats.intervals import Estimate
+from trainmark.stats import sequential
+from trainmark.stats.intervals import ERROR, Estimate
 
 # No interval covers a machine's drift between invocations, so a lead may shrink by this factor.
 DRIFT = 1.1
@@ -29,50 +31,87 @@ class Claim:
     verdict: Verdict
 
 
-def claims(original: Summary, here: Mapping[CellRuns, CellRuns | None]) -> list[Claim]:
-    """`here` has the cells that can be reproduced, each with its counterpart."""
-    found: dict[tuple[CellRuns, CellRuns], Claim] = {}
-    for kind, faster, slower in _pairs(original):
-        lead = _clear_lead(faster, slower)
-        if lead and {faster, slower} <= here.keys() and (faster, slower) not in found:
-            ours, verdict = _checked(lead, (faster, slower), here[faster], here[slower])
-            found[faster, slower] = Claim(kind, faster, slower, lead, ours, verdict)
-    return list(found.values())
+def claims(
+    original: Summary, here: Summary, counterparts: Mapping[CellRuns, CellRuns | None]
+) -> list[Claim]:
+    """`counterparts` has the cells that can be reproduced. The error rate is of all claims."""
+    leads: dict[tuple[CellRuns, CellRuns], tuple[Kind, Estimate]] = {}
+    for kind, faster, slower, lead in _clear_leads(original):
+        if {faster, slower} <= counterparts.keys():
+            leads.setdefault((faster, slower), (kind, lead))
+    gains = {cells: _lead_here(here, cells, *map(counterparts.get, cells)) for cells in leads}
+
+    def at(error: float) -> list[Claim]:
+        found = []
+        for cells, (kind, theirs) in leads.items():
+            ours: Estimate | None = None
+            verdict: Verdict = "not checked"
+            if gain := gains[cells]:
+                ours = _interval(gain, error)
+                same_hardware = all(of.hardware == _hardware(counterparts[of]) for of in cells)
+                verdict = judged(theirs, ours, same_hardware)
+            found.append(Claim(kind, *cells, theirs, ours, verdict))
+        return found
+
+    # If each holds by itself, one false lead among them would have had to pass its own test.
+    plain = at(ERROR)
+    if all(claim.verdict == "holds" for claim in plain):
+        return plain
+    return at(ERROR / max(sum(map(bool, gains.values())), 1))
 
 
-def _pairs(original: Summary) -> Iterator[tuple[Kind, CellRuns, CellRuns]]:
+def _clear_leads(original: Summary) -> Iterator[tuple[Kind, CellRuns, CellRuns, Estimate]]:
     """Each cell with its baseline, and with the next in the ranking that it clearly beats."""
     for row in original.rows:
         if row.speedup and row.verdict == "faster":
-            yield "speed-up", row.of, row.speedup.over
+            yield "speed-up", row.of, row.speedup.over, row.speedup.ratio
         elif row.speedup and row.verdict == "slower":
-            yield "speed-up", row.speedup.over, row.of
+            yield "speed-up", row.speedup.over, row.of, _inverse(row.speedup.ratio)
     rates = {r.of: r.samples_per_s.value for r in original.rows if r.samples_per_s}
     ranked = sorted((of for of in rates if not of.imported), key=lambda of: -rates[of])
     for cells in grouped((of.cell.network, of) for of in ranked).values():
         for place, faster in enumerate(cells, start=1):
-            if slower := next((of for of in cells[place:] if _clear_lead(faster, of)), None):
-                yield "ranking", faster, slower
+            for slower in cells[place:]:
+                if lead := _clear_lead(original, faster, slower, math.comb(len(ranked), 2)):
+                    yield "ranking", faster, slower, lead
+                    break
 
 
-def _clear_lead(faster: CellRuns, slower: CellRuns) -> Estimate | None:
-    lead = speedup(faster, slower)
-    return lead.ratio if lead and (lead.ratio.low or 0) > 1 else None
+def _clear_lead(
+    original: Summary, faster: CellRuns, slower: CellRuns, pairs: int
+) -> Estimate | None:
+    gain = original.verdicts.lead(faster, slower, throughput)
+    if gain and original.manifest.search:  # whose report judges no such pair
+        ratio = _interval(gain, ERROR / pairs)
+        return ratio if (ratio.low or 0) > 1 else None
+    return gain.ratio if gain and gain.verdict == "faster" else None
 
 
-def _checked(
-    theirs: Estimate,
-    cells: tuple[CellRuns, CellRuns],
-    faster: CellRuns | None,
-    slower: CellRuns | None,
-) -> tuple[Estimate | None, Verdict]:
-    if not (faster and slower and (lead := speedup(faster, slower))):
-        return None, "not checked"
+def _inverse(ratio: Estimate) -> Estimate:
+    low, high = (bound and 1 / bound for bound in (ratio.high, ratio.low))
+    return Estimate(1 / ratio.value, low, high, ratio.n)
+
+
+def _lead_here(
+    here: Summary, cells: tuple[CellRuns, CellRuns], *ours: CellRuns | None
+) -> Speedup | None:
+    faster, slower = ours
+    if not (faster and slower):
+        return None
     # One kind of hardware cannot show that one kind beats another.
     if cells[0].hardware != cells[1].hardware and faster.hardware == slower.hardware:
-        return None, "not checked"
-    same_hardware = [of.hardware for of in cells] == [faster.hardware, slower.hardware]
-    return lead.ratio, judged(theirs, lead.ratio, same_hardware)
+        return None
+    return here.verdicts.lead(faster, slower, throughput)
+
+
+def _hardware(of: CellRuns | None) -> str | None:
+    return of.hardware if of else None
+
+
+def _interval(gain: Speedup, error: float) -> Estimate:
+    return (
+        sequential.interval(gain.logs, error) if gain.is_sequential else gain.logs.interval(error)
+    )
 
 
 def judged(theirs: Estimate, ours: Estimate, same_hardware: bool) -> Verdict:

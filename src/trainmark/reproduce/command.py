@@ -4,8 +4,6 @@ import filecmp
 import json
 import os
 import shutil
-import signal
-import subprocess
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir
@@ -18,11 +16,11 @@ from pydantic_core import to_jsonable_python
 from trainmark.analysis.labels import one_line
 from trainmark.analysis.load import load_results
 from trainmark.analysis.summary import Summary, summarise
-from trainmark.launch.process import stop_requests
 from trainmark.machine.hardware import probe
 from trainmark.machine.locks import host_lock
 from trainmark.plan.resolve import resolve_studies
 from trainmark.recipe.contents import RecipeFolder
+from trainmark.reproduce.child import Ended, run_child
 from trainmark.reproduce.devices import absent_hardware, map_devices
 from trainmark.reproduce.earlier import measured_specs, needs_source, rebuilt_kit
 from trainmark.reproduce.kit import (
@@ -87,12 +85,15 @@ def reproduce(request: Request, agrees: Callable[[], bool]) -> int:
     if folder.root.resolve() == request.folder.root.resolve():
         raise UserError("the new results would go into the original. Choose another `results`.")
     options = [*(f"--configfile={file}" for file in layers), *(f"--config={p}" for p in pairs)]
-    if stopped_by := _run([*options, *others], into):
-        return 128 + stopped_by
+    (into / PAGE).unlink(missing_ok=True)  # its verdict is of an earlier run
+    ended = _run([*options, *others], into)
+    if ended.stopped_by:
+        return 128 + ended.stopped_by
     if not folder.manifest.exists():
         raise UserError("the study did not start, so there is nothing to compare.")
     with host_lock(exclusive=False):
-        found = check(original, summarise(load_results(folder)), names, [*kit.notes, *kit.lacks])
+        here, notes = summarise(load_results(folder)), [*kit.notes, *kit.lacks]
+        found = check(original, here, names, notes, run_failed=ended.exit_status != 0)
     write_atomically(into / PAGE, page_html(found, os.path.relpath(folder.report, into)))
     print("", *terminal_lines(found), f"Page: {into / PAGE}", sep="\n")
     return found.exit_status
@@ -196,19 +197,6 @@ def _check_data(kit: Kit, study: Study) -> None:
                 )
 
 
-def _run(arguments: list[str], into: Path) -> int | None:
-    """Returns the signal that stopped it. A run that failed is left to the comparison."""
+def _run(arguments: list[str], into: Path) -> Ended:
     print(f"Running in {into}. The paths that it prints start there.", flush=True)
-    with (
-        stop_requests() as requests,
-        subprocess.Popen([*RUN_COMMAND, *arguments], cwd=into) as process,
-    ):
-
-        def pass_on(number: int, frame: object) -> None:
-            requests.append(number)
-            process.send_signal(number)
-
-        # The terminal sends Ctrl-C to both processes, but `kill` reaches only this one.
-        signal.signal(signal.SIGTERM, pass_on)
-        process.wait()
-    return requests[0] if requests else None
+    return run_child([*RUN_COMMAND, *arguments], into)

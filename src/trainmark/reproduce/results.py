@@ -1,9 +1,10 @@
 """Do two measurements of a cell, from the same seeds, have the same losses and accuracy?"""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal
+from typing import Final, Literal
 
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import status_words
@@ -11,17 +12,19 @@ from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import bounded, metric_name
 from trainmark.records.record import Record
 from trainmark.spec.errors import counted
+from trainmark.stats.intervals import geometric_mean
 
 # Relative gaps. The same CPU and software repeat a run almost to the bit. Anything else rounds
 # differently, and training makes the difference grow, at worst to what another seed would give.
 ON_THE_SAME_CPU = 0.005
 ELSEWHERE = {"float32": 0.02}
 ELSEWHERE_IN_LOW_PRECISION = 0.05
-SEED_FACTOR = 2
+SEED_FACTOR, WIDEST = 2, 0.1  # noisy seeds widen the limit, but not without end
 _SMALL = 0.1  # values below this are compared absolutely
 _FIRST_STEP = "loss of the first step"
 
-Verdict = Literal["agrees", "differs", "unknown"]
+NOTHING: Final = "nothing to compare"
+Verdict = Literal["agrees", "differs", "unknown", "nothing to compare"]
 Point = tuple[str, str, int]  # what was measured, when in words, and after how many steps
 
 
@@ -31,41 +34,59 @@ class Agreement:
     detail: str
 
 
-def agreement(theirs: CellRuns, ours: CellRuns | None) -> Agreement:
-    """`theirs` is ok."""
+def agreement(theirs: CellRuns, ours: CellRuns | None, error: float) -> Agreement:
+    """`theirs` is ok. `error` is the chance that rounding alone may be taken for a difference."""
     if ours is None:
         return Agreement("unknown", "It was not run here.")
     if ours.status != "ok":
-        verdict: Verdict = "differs" if ours.status in ("diverged", "invalid") else "unknown"
-        return Agreement(verdict, f"Here: {status_words(ours.status)}. {ours.reason}".strip())
-    by_seed = {run.record.spec.run_seed: run.record for run in ours.counted}
+        return _not_ok(ours.status, ours.reason)
+    by_seed = {run.record.spec.run_seed: run.record for run in (*ours.runs, *ours.counted)}
     pairs = [
         (run.record, by_seed[seed])
         for run in theirs.counted
         if (seed := run.record.spec.run_seed) in by_seed
     ]
+    if unfinished := next((mine for _, mine in pairs if mine.status != "ok"), None):
+        reason = f"That is in repeat {unfinished.spec.repeat}. {unfinished.reason}"
+        return _not_ok(unfinished.status, reason, _on_the_same_cpu(pairs[0][0], unfinished))
     if not any(_values(run.record) for run in theirs.counted):
-        return Agreement("agrees", "It ran, and the original has no losses to compare.")
+        return Agreement(NOTHING, "It ran, but the original has no losses.")
     spread = _spread_over_seeds(ours)
-    gaps = [gap for pair in pairs for gap in _gaps(*pair, spread)]
-    if not gaps:
+    of_runs = [list(_gaps(*pair, spread)) for pair in pairs]
+    if not (gaps := [gap for of_run in of_runs for gap in of_run]):
         return Agreement("unknown", "The two have no seed and step in common.")
     worst = max(gaps, key=lambda gap: (gap.fails, gap.size / gap.allowed))
-    if worst.size <= worst.allowed:
-        largest = max(gap.size for gap in gaps)
-        runs = f"{len(pairs)} of its {counted(len(theirs.counted), 'run')}"
-        return Agreement("agrees", f"The {len(gaps)} values of {runs} agree to {largest:.2%}.")
     if worst.fails:
         return Agreement("differs", worst.words)
-    return Agreement("unknown", f"{worst.words} One run cannot show whether that is rounding.")
+    if worst.size > worst.allowed:
+        if shifted := _shifted_in_every_run(of_runs, error):
+            return Agreement("differs", f"{shifted.words} The other repeats are as far off.")
+        return Agreement("unknown", f"{worst.words} These runs cannot tell that from rounding.")
+    if absent := next((point for pair in pairs for point in _absent(*pair)), None):
+        return Agreement("unknown", f"The runs here lack the {absent[0]}{absent[1]}.")
+    largest = max(gap.size for gap in gaps)
+    runs = f"{len(pairs)} of its {counted(len(theirs.counted), 'run')}"
+    return Agreement("agrees", f"The {len(gaps)} values of {runs} agree to {largest:.2%}.")
+
+
+def _not_ok(status: str, reason: str, is_decisive: bool = True) -> Agreement:
+    differs = is_decisive and status in ("diverged", "invalid")
+    words = f"Here: {status_words(status)}. {reason}".strip()
+    return Agreement("differs" if differs else "unknown", words)
 
 
 @dataclass(frozen=True)
 class _Gap:
-    size: float
+    point: Point
+    signed: float
     allowed: float
-    is_decisive: bool
+    floor: float  # what is allowed whatever the seeds do
+    is_decisive: bool  # training cannot have made it from rounding
     words: str
+
+    @property
+    def size(self) -> float:
+        return abs(self.signed)
 
     @property
     def fails(self) -> bool:
@@ -82,14 +103,33 @@ def _gaps(theirs: Record, ours: Record, spread: dict[str, float]) -> Iterator[_G
         if point not in here:
             continue
         what, when, _ = point
-        noise = 0 if what == _FIRST_STEP else SEED_FACTOR * spread.get(what, 0)
+        noise = 0 if what == _FIRST_STEP else min(SEED_FACTOR * spread.get(what, 0), WIDEST)
         allowed = ON_THE_SAME_CPU if alike else max(floor, noise)
         size = _relative(there, here[point])
         words = (
             f"In repeat {theirs.spec.repeat}, the {what}{when} was {there:.4g} and is "
             f"{here[point]:.4g} here: {size:.1%} apart, where {allowed:.1%} is allowed."
         )
-        yield _Gap(size, allowed, alike or what == _FIRST_STEP or what in spread, words)
+        signed = math.copysign(size, here[point] - there)
+        yield _Gap(point, signed, allowed, floor, alike or what == _FIRST_STEP, words)
+
+
+def _shifted_in_every_run(of_runs: list[list[_Gap]], error: float) -> _Gap | None:
+    """Rounding pushes each seed another way, so the test is of the mean gap where the runs end."""
+    ends = grouped(pair for gaps in of_runs for pair in {gap.point[0]: gap for gap in gaps}.items())
+    for gaps in ends.values():
+        mean = geometric_mean([math.exp(gap.signed) for gap in gaps], 1 - error / len(ends))
+        if mean.low and mean.high and max(mean.low, 1 / mean.high) > math.exp(gaps[0].floor):
+            return max(gaps, key=lambda gap: gap.size)
+    return None
+
+
+def _absent(theirs: Record, ours: Record) -> list[Point]:
+    """A run that is counted in seconds ends at any step, and a fingerprint is not always taken."""
+    if theirs.spec.training.seconds:
+        return []
+    here = _values(ours)
+    return [p for p in _values(theirs) if p not in here and p[0] not in (_FIRST_STEP, "loss")]
 
 
 def _on_the_same_cpu(theirs: Record, ours: Record) -> bool:

@@ -7,6 +7,7 @@ from trainmark.analysis.labels import one_line
 from trainmark.report.page import page_template
 from trainmark.report.tables.display import REHEARSAL
 from trainmark.reproduce.claims import Claim
+from trainmark.reproduce.results import NOTHING
 from trainmark.reproduce.verdict import DIFFERS, HOLDS, UNDECIDED, Reproduction
 from trainmark.spec.errors import counted
 from trainmark.stats.intervals import Estimate
@@ -22,15 +23,26 @@ _OPENINGS = {
 
 
 def conclusion(found: Reproduction) -> list[str]:
-    agreeing = sum(cell.agreement.verdict == "agrees" for cell in found.cells)
-    results = f"The results agree in {agreeing} of {counted(len(found.cells), 'cell')}."
+    cells = Counter(cell.agreement.verdict for cell in found.cells)
+    agreeing, total = cells["agrees"], counted(len(found.cells), "cell")
+    results = f"The results agree in {agreeing} of {total}."
+    if cells[NOTHING] == len(found.cells):
+        results = "The original has no losses, so there was nothing to compare in its results."
+    elif not agreeing:
+        results = "No cell's results were confirmed."
+    elif found.run_failed:
+        results = f"Of what is stored here, {agreeing} of {total} had the original's results."
     verdicts = Counter(claim.verdict for claim in found.claims)
     tally = ", ".join(f"{verdict}: {count}" for verdict, count in verdicts.items())
     speed = f"The original shows {counted(len(found.claims), 'clear lead')} in speed ({tally})."
     no_claim = "The original shows no setting to be clearly faster than another."
     opening = _OPENINGS[found.exit_status]
-    if found.exit_status == UNDECIDED and not agreeing:
-        opening = "None of the study's results could be confirmed."
+    if found.exit_status == UNDECIDED and found.run_failed:
+        opening = "The run here failed, so the study is not confirmed."
+    elif found.exit_status == UNDECIDED and not (agreeing or verdicts["holds"]):
+        opening = "Nothing of the study could be confirmed."
+    elif found.exit_status == HOLDS and not agreeing:
+        opening = "The study's leads in speed hold."
     return [opening, results, speed if found.claims else no_claim]
 
 
@@ -40,11 +52,12 @@ def objections(found: Reproduction) -> list[str]:
         (verdict != "differs", f"{cell.theirs.of.name}: {verdict}. {cell.agreement.detail}")
         for cell in found.cells
         if (verdict := cell.agreement.verdict) != "agrees"
+        and (verdict != NOTHING or found.exit_status != HOLDS)
     ]
     said += [
         (claim.verdict not in ("reversed", "weaker"), _claim_in_words(claim))
         for claim in found.claims
-        if claim.verdict not in ("holds", "consistent")
+        if claim.verdict != "holds"
     ]
     return [one_line(text) for _, text in sorted(said, key=lambda pair: pair[0])]
 
