@@ -309,7 +309,8 @@ def verdict_on_pretrained(case: Case, bench: Bench) -> tuple[str, str]:
     model.eval()(torch.stack(images))
     list(workload.evaluate([np.arange(BATCH)[None]]))
     theirs, ours = seen
-    if ours.shape != theirs.shape or (ours - theirs).abs().mean() > 0.005 * theirs.std():
+    # The libraries round to bytes as they resize, which makes up to 1% of the spread.
+    if ours.shape != theirs.shape or (ours - theirs).abs().mean() > 0.02 * theirs.std():
         return "DIFFERS", "its first layer gets other pixels"
     saved, own = model.state_dict(), workload.model.state_dict()
     changed = [name for name in saved if not torch.equal(saved[name], own[name])]
@@ -353,7 +354,8 @@ def main() -> int:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # no code from the hub for the references either
+    os.environ["USE_HUB_KERNELS"] = "NO"  # for the plain loops too
+    sys.modules["kernels"] = None  # type: ignore[assignment]
     chosen = [
         case
         for case in cases(GENERATED_IF_QUICK if options.quick else GENERATED)

@@ -3,7 +3,6 @@
 import fnmatch
 import inspect
 import json
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,9 +59,6 @@ def library_model(
 def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
     network, data, args = wanted.spec.network, wanted.spec.data, dict(wanted.spec.network.args)
     kernels = {name: args.pop(name) for name in _KERNELS if name in args}
-    # With `kernels`, transformers downloads and runs code in place of a package that is missing.
-    if not any("/" in str(kernel) for kernel in kernels.values()):
-        sys.modules["kernels"] = None  # type: ignore[assignment]
     import transformers
 
     if wanted.preprocesses:

@@ -2,6 +2,9 @@
 
 import importlib
 import math
+import os
+import re
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -11,11 +14,13 @@ import torch
 
 from trainmark.networks.catalog import BUILTIN
 from trainmark.spec.errors import UserError
-from trainmark.spec.run import RunSpec
+from trainmark.spec.job import Job
 from trainmark.worker.torch.libraries import library_model
 from trainmark.worker.torch.modes import seed_all
 from trainmark.worker.torch.samples import Samples
 from trainmark.worker.users_code import users_module
+
+_ASKS_FOR_KERNELS = re.compile(rb"(import|from) kernels\b|kernels-community/|(use|all)_kernels")
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,10 @@ class Network:
     settings: dict[str, Any] = field(default_factory=dict)  # that each call of the model gets
 
 
-def load_network(spec: RunSpec, source: str | None, samples: Samples, kinds: int | None) -> Network:
+def load_network(job: Job, samples: Samples, kinds: int | None) -> Network:
     """`kinds` is the size of the vocabulary, if the inputs are tokens."""
+    spec, source = job.spec, job.source
+    _keep_hub_code_out(job)
     network, data, split = spec.network, spec.data, samples.split
     seed_all(spec.run_seed)
     if network.library:
@@ -56,3 +63,19 @@ def load_network(spec: RunSpec, source: str | None, samples: Samples, kinds: int
             "or a keras.Model from a file that imports keras."
         )
     return Network(built, module, vocabulary=kinds)
+
+
+def _keep_hub_code_out(job: Job) -> None:
+    """Where `kernels` is installed, transformers downloads and runs code by default.
+
+    It does so for the layers of any pretrained model, and in place of a missing flash-attn.
+    """
+    code = [Path(file).read_bytes() for file in job.files if file.endswith(".py")]
+    if any(map(_ASKS_FOR_KERNELS.search, code)):
+        return
+    switch = os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    named = [
+        str(value) for name, value in job.spec.network.args.items() if "implementation" in name
+    ]
+    if switch.upper() not in ("1", "ON", "YES", "TRUE") and "/" not in "".join(named):
+        sys.modules["kernels"] = None  # type: ignore[assignment]

@@ -46,7 +46,7 @@ class TorchWorkload(Workload):
         tokens = tokens_of(spec, Path(job.data_dir))
         names = ["train", "test"] if spec.data.test_samples else ["train"]
         samples = [open_samples(spec, Path(job.data_dir), name, tokens) for name in names]
-        network = load_network(spec, job.source, samples[0], tokens.vocabulary if tokens else None)
+        network = load_network(job, samples[0], tokens.vocabulary if tokens else None)
         self.model, objective = network.model, Objective(network, spec)
         objective.may_lack_labels = any(each.lacks_labels for each in samples)
         techniques.choose_rnn_kernel(self.model, spec.cell)
