@@ -1,6 +1,5 @@
 """Read the folder, say what would run, ask, run it in a new study folder, and compare."""
 
-import filecmp
 import json
 import os
 import shutil
@@ -20,6 +19,7 @@ from trainmark.machine.hardware import probe
 from trainmark.machine.locks import host_lock
 from trainmark.plan.resolve import resolve_studies
 from trainmark.recipe.contents import RecipeFolder
+from trainmark.recipe.secrets import with_home_folder
 from trainmark.reproduce.child import Ended, run_child
 from trainmark.reproduce.devices import absent_hardware, map_devices
 from trainmark.reproduce.earlier import measured_specs, needs_source, rebuilt_kit
@@ -175,11 +175,12 @@ def _set_up(kit: Kit, into: Path) -> None:
         write_atomically(into / CONFIG_FILE, _HEADER + text)
         start_folder(into)
         for place, source in kit.files.items():
-            target = into / place
+            target, content = into / place, with_home_folder(source.read_bytes())
             if not target.exists():
                 target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(source, target)
-            elif not filecmp.cmp(source, target, shallow=False):
+                target.write_bytes(content)
+                shutil.copymode(source, target)
+            elif target.read_bytes() != content:
                 raise UserError(f"{target} exists, and differs from {source}. It is left as it is.")
     except OSError as error:
         raise UserError(f"{error.filename or into} cannot be written: {error.strerror}.") from error

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from trainmark.analysis.findings import some_of
 from trainmark.analysis.grouping import grouped
 from trainmark.recipe.contents import Contents, DataOrigin, RecipeFolder, SourceFile
+from trainmark.recipe.secrets import lacking_secrets
 from trainmark.records.read import read_versioned
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import file_digest
@@ -61,6 +62,7 @@ def read_kit(folder: RecipeFolder, into: Path) -> Kit:
         settings.pop("runtime", None)
     kit = Kit(settings, contents.datasets, notes=contents.notes)
     _add_files(kit, folder, contents.files, into)
+    kit.lacks |= lacking_secrets(contents)
     return kit
 
 
