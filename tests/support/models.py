@@ -45,6 +45,23 @@ def logit_that_starts_between_0_and_1(shape, classes):
     return _chain(shape, 1, kernel_initializer="zeros", bias_initializer=start)
 
 
+class SoftmaxUnlessTraining(Wrapping):
+    def call(self, x, training=False):
+        return self.inner(x) if training else ops.softmax(self.inner(x))
+
+
+def softmax_unless_training(shape, classes):
+    return SoftmaxUnlessTraining(plain(shape, classes))
+
+
+def two_heads(shape, classes, **compiled):
+    inputs = keras.Input(shape)
+    model = keras.Model(inputs, [layers.Dense(classes)(inputs), layers.Dense(1)(inputs)])
+    if compiled:
+        model.compile(**compiled)
+    return model
+
+
 def three_logits(shape, classes):
     return _chain(shape, 3)
 
@@ -102,7 +119,8 @@ def own_loss(shape, classes):
 def compiled(shape, classes, decay=1.0):
     model = plain(shape, classes)
     rate = keras.optimizers.schedules.ExponentialDecay(0.05, 1, decay)
-    model.compile(keras.optimizers.SGD(rate, momentum=0.9), "mean_squared_error")
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(rate, momentum=0.9), loss)
     return model
 
 

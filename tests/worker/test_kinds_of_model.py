@@ -58,7 +58,14 @@ def test_probabilities_score_as_their_logits_do_however_they_came_to_be(workers,
         name: job(name, metric="binary_accuracy", **several)
         for name in ("three_logits", "sigmoid_on_each")
     }
+    for name in ("plain", "softmax_unless_training"):
+        jobs[name] = job(name, repeat=1, **TWO_CLASSES)
+    jobs["two heads"] = job("two_heads", **TWO_CLASSES)
+    jobs["two targets"] = job("two_heads", {"loss": ["hinge", "mse"]}, **TWO_CLASSES)
     ran = workers.finish_all(jobs)
+    assert alike(ran["softmax_unless_training"], ran["plain"])
+    assert "gives several outputs. Compile it" in ran["two heads"].reason
+    assert "outputs that need different targets" in ran["two targets"].reason
     for name in sigmoids:
         assert alike(ran[name], ran["one_logit"])
     # As a logit, 0.5 costs 0.47 or 0.97 a sample. As a probability it would cost log 2 on each.
@@ -159,8 +166,8 @@ def test_a_models_own_training_is_honoured_or_named(workers, job):
     assert ran["two_updates", "fit"].history.val_loss[0] != pytest.approx(plain.val_loss[0], 1e-2)
     assert ran["own_loss", "fit"].history.loss[0] == pytest.approx(plain.loss[0] + 5, rel=1e-4)
 
-    optimizer, loss = ran["replaced"].warnings
-    assert ("compiled with SGD" in optimizer, "mean_squared_error" in loss) == (True, True)
+    (optimizer,) = ran["replaced"].warnings
+    assert "compiled with SGD" in optimizer
     assert alike(ran["own repeated"], ran["like own"])
     assert not alike(ran["own decaying"], ran["like own"])
     assert ran["own repeated"].fingerprint.gradient == pytest.approx(
