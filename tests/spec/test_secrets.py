@@ -21,9 +21,11 @@ KEY = "Zq7xMade4Up9Value"
 
 @pytest.mark.parametrize(
     "name",
-    shlex.split("HF_TOKEN WANDB_API_KEY AWS_SECRET_ACCESS_KEY PGPASSWORD DB_PASS OPENAI_KEY GH_PAT HF_TOKEN_2"
-    " api_key apiKey args.hf_token env.CLIENT_SECRET --token --api-key --hf_hub_token --key"
-    " --use-auth-token --wandb.api_key --passwd"),
+    shlex.split(
+        "HF_TOKEN WANDB_API_KEY AWS_SECRET_ACCESS_KEY PGPASSWORD DB_PASS OPENAI_KEY GH_PAT HF_TOKEN_2"
+        " api_key apiKey args.hf_token env.CLIENT_SECRET --token --api-key --hf_hub_token --key"
+        " --use-auth-token --wandb.api_key --passwd"
+    ),
 )
 def test_a_secret_is_told_by_its_name(name):
     alias = known_secrets().concealed(KEY, name)

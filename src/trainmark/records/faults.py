@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from trainmark.records.record import Record
 
 # What a Keras source must mention for any of the faults below to have touched it.
-_TRAINS_ITS_OWN_WAY = re.compile(rb"compile|load_model|applications|from_preset|trainable|mask")
-_MISREAD_AT_FIRST = re.compile(
-    rb"sigmoid|Embedding|train_step|compute_loss|Rescaling|Normalization\("
+_TRAINS_ITS_OWN_WAY = re.compile(
+    rb"compile|load_model|applications|[mM]ask|trainable|training|stop_gradient|lora|Attention\("
+    rb"|add_loss|activity_regularizer|compute_loss|train_step|test_step"
 )
+_MISREAD_AT_FIRST = re.compile(rb"sigmoid|Embedding|Rescaling|\bNormalization")
+_TENSORFLOWS_LOOP = ("keras", "tensorflow", "tuned")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def fault_of(record: Record, code: Code = Code()) -> str | None:
     return what and f"An earlier trainmark {what}."
 
 
-def _is_of_format_1s_release(record: Record) -> bool:
+def _is_of_the_first_release(record: Record) -> bool:
     seen = record.evidence
     return seen is not None and seen.transport is None and seen.replica_batches is None
 
@@ -54,9 +56,6 @@ def _took_costly_turns(record: Record, _: Code) -> bool:
     took_turns = record.timing.in_turns is None and record.launch.turns is not None
     is_streamed = record.evidence is not None and record.evidence.feed == "streamed"
     return took_turns and (in_a_graph or is_streamed or spec.shape.kind != "cpu")
-
-
-_TENSORFLOWS_LOOP = ("keras", "tensorflow", "tuned")
 
 
 def _is_a_users_module(record: Record, _: Code) -> bool:
@@ -71,9 +70,11 @@ def _is_an_unusual_keras_model(record: Record, code: Code) -> bool:
     network = record.spec.network
     if record.spec.workload != "keras" or not network.is_the_users:
         return False
-    was_misread = _is_of_format_1s_release(record) and code.may_have(_MISREAD_AT_FIRST)
-    is_unseen = network.saved or network.application is not None
-    return is_unseen or was_misread or code.may_have(_TRAINS_ITS_OWN_WAY)
+    is_first = _is_of_the_first_release(record)
+    if network.application:
+        return is_first or bool(network.args.get("weights"))
+    was_misread = is_first and code.may_have(_MISREAD_AT_FIRST)
+    return network.saved or was_misread or code.may_have(_TRAINS_ITS_OWN_WAY)
 
 
 def _compiled_by_pytorch(record: Record, _: Code) -> bool:
@@ -90,7 +91,7 @@ def _streamed_to_a_gpu(record: Record, _: Code) -> bool:
 
 def _copied_the_dataset(record: Record, _: Code) -> bool:
     on_gpu = (record.spec.cell.framework, record.spec.shape.kind) == ("tensorflow", "gpu")
-    return on_gpu and _is_of_format_1s_release(record) and not record.spec.network.command
+    return on_gpu and _is_of_the_first_release(record) and not record.spec.network.command
 
 
 def _ran_pytorch_through_keras(record: Record, _: Code) -> bool:
@@ -98,7 +99,7 @@ def _ran_pytorch_through_keras(record: Record, _: Code) -> bool:
     if (
         spec.cell.framework != "torch"
         or spec.network.command
-        or not _is_of_format_1s_release(record)
+        or not _is_of_the_first_release(record)
     ):
         return False
     used_every_core = spec.shape.threads is not None and record.launch.runtime == "host"
