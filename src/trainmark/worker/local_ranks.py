@@ -14,6 +14,7 @@ from trainmark.records.record import CUT_OFF, Record
 from trainmark.spec.files import write_atomically
 from trainmark.spec.job import INTERRUPTED, Job
 from trainmark.spec.paths import RunFolder
+from trainmark.spec.secrets import known_secrets
 from trainmark.spec.world import LOOPBACK, World
 from trainmark.worker.observe.sensors import FAMILY
 
@@ -28,7 +29,7 @@ def _failure_file(job: Job, rank: int) -> Path:
 def note_failure(job: Job, world: World, record: Record) -> None:
     """Only rank 0 writes the record, and it would see no more than a lost connection."""
     with suppress(OSError):
-        reason = f"Rank {world.rank}: {record.reason}"
+        reason = known_secrets().filtered(f"Rank {world.rank}: {record.reason}")
         write_atomically(_failure_file(job, world.rank), json.dumps([record.status, reason]))
 
 

@@ -4,10 +4,12 @@ import json
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import zip_longest
 from pathlib import Path
 
 from trainmark.spec.files import write_atomically
+from trainmark.spec.secrets import known_secrets
 
 TOP_OPS = 8
 # TensorFlow's and XLA's matrix products, convolutions and RNN ops.
@@ -103,6 +105,7 @@ def write_trace(profile: Profile, path: Path) -> None:
     places = {name: n for n, name in enumerate(dict.fromkeys(e.place for e in profile.events), 1)}
     lanes = dict.fromkeys((event.place, event.thread) for event in profile.events)
     threads = {lane: number for number, lane in enumerate(lanes, len(places) + 1)}
+    filtered = cache(known_secrets().filtered)  # a user's code can name an event
     entries: list[dict[str, object]] = [
         {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": place}}
         for place, pid in places.items()
@@ -114,12 +117,12 @@ def write_trace(profile: Profile, path: Path) -> None:
     entries += [
         {
             "ph": "X",
-            "name": event.op,
+            "name": filtered(event.op),
             "pid": places[event.place],
             "tid": threads[event.place, event.thread],
             "ts": round(event.start_us - start, 3),
             "dur": round(event.duration_us, 3),
-            "args": {"name": event.name},
+            "args": {"name": filtered(event.name)},
         }
         for event in profile.events
     ]
