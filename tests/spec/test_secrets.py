@@ -5,6 +5,7 @@ import html
 import json
 import os
 import random
+import re
 import shlex
 import string
 from urllib.parse import quote, quote_plus
@@ -22,9 +23,10 @@ KEY = "Zq7xMade4Up9Value"
 @pytest.mark.parametrize(
     "name",
     shlex.split(
-        "HF_TOKEN WANDB_API_KEY AWS_SECRET_ACCESS_KEY PGPASSWORD DB_PASS OPENAI_KEY GH_PAT HF_TOKEN_2"
+        "HF_TOKEN WANDB_API_KEY AWS_SECRET_ACCESS_KEY PGPASSWORD DB_PASS OPENAI_KEY GH_PAT"
         " api_key apiKey args.hf_token env.CLIENT_SECRET --token --api-key --hf_hub_token --key"
         " --use-auth-token --wandb.api_key --passwd"
+        " HF_TOKEN_2 LABEL_STUDIO_TOKEN --dataset-token"
     ),
 )
 def test_a_secret_is_told_by_its_name(name):
@@ -50,6 +52,24 @@ def test_a_secret_is_told_by_its_name(name):
 def test_harmless_settings_stay_as_they_are(words):
     assert known_secrets().concealed(shlex.split(words)) == shlex.split(words)
     assert known_secrets().filtered(words) == words
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"token": "a made, up $one"},
+        {"api_key": 123456789},
+        {"password": "swordfish"},
+        {"secrets": {"hub": "madeupvalue"}},
+        {"api_keys": ["madeupvalue"]},
+        {"headers": {"Authorization": "Token madeupvalue"}},
+        {"AWS_SECRET_ACCESS_KEY": f"/{KEY}/{KEY}"},
+    ],
+)
+def test_a_telling_name_is_enough_whatever_the_value(settings):
+    concealed = known_secrets().concealed(settings)
+    assert ALIAS.search(str(concealed))
+    assert not re.search("made|123456789|fish", str(concealed), re.IGNORECASE)
 
 
 def test_an_ordinary_log_stays_as_it_is():

@@ -1,6 +1,7 @@
 """study.json: the resolved study, which is all that analysis needs besides the records."""
 
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Literal
 
 import msgspec
@@ -12,6 +13,7 @@ from trainmark.spec.files import write_atomically
 from trainmark.spec.metrics import Target
 from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import Shape
+from trainmark.spec.secrets import known_secrets
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,9 @@ def read_manifest(folder: StudyFolder) -> Manifest:
 
 def write_manifest(folder: StudyFolder, manifest: Manifest) -> None:
     """An unchanged study leaves the file's time alone, so nothing is rebuilt for it."""
+    filtered = cache(known_secrets().filtered)
+    cells = [replace(e, reason=filtered(e.reason)) if e.reason else e for e in manifest.cells]
+    manifest = replace(manifest, cells=cells)
     text = msgspec.json.format(msgspec.json.encode(manifest), indent=2).decode() + "\n"
     if not folder.manifest.exists() or folder.manifest.read_bytes() != text.encode():
         write_atomically(folder.manifest, text)

@@ -48,6 +48,7 @@ _STAND_IN = re.compile(
 )
 _PATH = re.compile(r"(~|\.{0,2}|<[\w ]+>)/.*|.*\.(json|ya?ml|toml|txt|pem|key|py|sh|csv)")
 _BASE64 = re.compile(r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z].*[A-Z].*[A-Z].*[A-Z])[A-Za-z0-9+/=]{20,}")
+_SERIAL = re.compile(r"(?=.*\d)[\w+/=.-]{12,}")
 _PLAIN_PART = re.compile(r"([A-Z]?[a-z]{1,15}|[A-Z]{1,15})(\d{1,3}|([A-Z][a-z]{2,15})*)|\d{0,4}")
 
 _HINT = re.compile(rb"token|secret|pass|pw|key|auth|cred|sig|cookie|jwt|webhook|pat\b|sas\b")
@@ -108,20 +109,22 @@ def is_secret(name: str, value: str) -> bool:
     is_variable = last.isupper()
     if any(map(_PASSWORD.fullmatch, words)) or (is_variable and words[-1] in ("pass", "pwd", "pw")):
         return len(value) >= _SHORTEST_PASSWORD
-    if len(value) < SHORTEST or _NUMBER.fullmatch(value):
-        return False
-    if "://" in value:
-        return "webhook" in words
+    if len(value) < SHORTEST or "://" in value:  # of an address, only a part is secret
+        return "webhook" in words and "://" in value
     if any(map(_CREDENTIAL.fullmatch, words)) or any(
-        word in ("key", "token") and _OF_A_KEY.fullmatch(before) for before, word in pairwise(words)
+        word in ("key", "keys", "token") and _OF_A_KEY.fullmatch(before)
+        for before, word in pairwise(words)
     ):
         return True
-    if not any(map(_MAYBE_A_CREDENTIAL.fullmatch, words)) or re.search(r"\s", value.strip()):
+    if not any(map(_MAYBE_A_CREDENTIAL.fullmatch, words)):
         return False
+    if _NUMBER.fullmatch(value):
+        return words[-1] in ("token", "key") and value.isdigit() and len(value) >= 12
     if any(map(_OF_A_MODEL.fullmatch, words)):
-        return bool(_BASE64.fullmatch(value))
-    is_sure = words[-1].endswith("token") or (is_variable and {"key", "token"} & set(words))
-    return bool(is_sure) or not is_plain(value)
+        return bool(_SERIAL.fullmatch(value)) and not is_plain(value)
+    if words[-1].endswith("token") or (is_variable and {"key", "token"} & set(words)):
+        return True
+    return " " not in value and not is_plain(value)
 
 
 def _stands_for_none(value: str) -> bool:
@@ -174,7 +177,7 @@ def _value_of(found: re.Match[str], reading: Reading) -> Span | None:
 
 
 def _is_a_name(value: str) -> bool:
-    return is_plain(value) or (not any(map(str.isdigit, value)) and len(value) < 20)
+    return is_plain(value) or " " in value or (not any(map(str.isdigit, value)) and len(value) < 20)
 
 
 def pattern_of(secret: str) -> str:

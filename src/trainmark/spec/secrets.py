@@ -64,11 +64,19 @@ def _with_names(items: list[Any], name: str) -> Iterator[tuple[str, Any]]:
         yield before if is_flag and not str(item).startswith("-") else name, item
 
 
+def _name_within(outer: str, key: object) -> str:
+    """All that stands under `secrets:` is one."""
+    return f"{outer}_{key}" if is_secret(outer, "anything") else str(key)
+
+
 def each_secret(value: Any, name: str = "") -> Iterator[str]:
     """In a setting, the words of a command, or the environment."""
-    if isinstance(value, list | dict):
-        for key, item in value.items() if isinstance(value, dict) else _with_names(value, name):
-            yield from each_secret(item, str(key))
+    if isinstance(value, list):
+        for key, item in _with_names(value, name):
+            yield from each_secret(item, key)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from each_secret(item, _name_within(name, key))
     elif type(value) in (str, int):
         found = (str(value)[start:end].strip() for start, end in _spans(name, str(value)))
         yield from (secret for secret in found if WITHHELD not in secret)
@@ -115,7 +123,10 @@ class Secrets:
         if isinstance(value, list):
             return [self.concealed(item, key) for key, item in _with_names(value, name)]
         if isinstance(value, dict):
-            return {self.concealed(key): self.concealed(v, str(key)) for key, v in value.items()}
+            return {
+                self.concealed(key): self.concealed(v, _name_within(name, key))
+                for key, v in value.items()
+            }
         if type(value) not in (str, int):
             return value
         spans = list(_spans(name, text := str(value)))

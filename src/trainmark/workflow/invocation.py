@@ -34,6 +34,7 @@ from trainmark.records.read import read_runs
 from trainmark.records.record import UNFINISHED, new_id
 from trainmark.spec.errors import UserError
 from trainmark.spec.paths import ASSETS, StudyFolder
+from trainmark.spec.secrets import environment_to_reveal
 from trainmark.study.config import Config, Device
 from trainmark.study.grid import known_name
 from trainmark.study.load import load_config
@@ -172,6 +173,7 @@ class Invocation:
     def begin(self) -> None:
         """Write what the jobs will read. The input functions have only planned it."""
         handle_sigterm_aside()
+        os.environ.update(environment_to_reveal(None))  # a node may mount the home elsewhere
         with plain_failure():
             while self._to_write:
                 self._to_write.pop()()
