@@ -193,7 +193,8 @@ def test_what_is_made_from_an_earlier_release_s_folder_is_clean(here):
 
 
 def test_a_recipe_says_which_secret_it_needs_and_then_gives_the_same_cells(here, tmp_path):
-    Path("train.py").write_text(f"DATA = '{here.root}/data'\n")
+    Path("train.py").write_text(f"DATA = '{here.root}/data'\nNEEDS = 'MY_TOKEN'\n")
+    os.environ["MY_TOKEN"] = f"shell{MARK}"
     Path("login.sh").write_text(f"export HF_TOKEN=other{MARK}\n")
     Path("packed.gz").write_bytes(gzip.compress(f"flag{MARK}".encode() * 9))
     Path(f"flag{MARK}.txt").write_text("")
@@ -208,6 +209,7 @@ def test_a_recipe_says_which_secret_it_needs_and_then_gives_the_same_cells(here,
     recipe = RecipeFolder(here.study)
     lacks = " ".join(read_kit(recipe, tmp_path).lacks)
     assert f"the secret for --token. Set the variable {alias}" in lacks
+    assert "train.py names the secret variable MY_TOKEN" in read_kit(recipe, tmp_path).notes[0]
     theirs = load_config([recipe.config])
     (planned,) = make_plan(theirs).studies
     with pytest.raises(UserError, match=f"{alias} stands for a secret"):

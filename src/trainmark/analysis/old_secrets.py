@@ -12,8 +12,8 @@ from trainmark.spec.commands import secrets_by_place
 from trainmark.spec.secrets import Secrets, each_secret, known_secrets
 
 STILL_STORED = (
-    "An earlier trainmark stored secrets in this folder. The tables leave them out, but runs/ and "
-    "logs/ still have them. Change those secrets before you share the folder."
+    "An earlier trainmark stored secrets in this folder. The tables leave them out, but its other "
+    "files still have them. Change those secrets before you share the folder."
 )
 
 

@@ -8,14 +8,15 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from trainmark.recipe.contents import Contents
 from trainmark.spec.credentials import spans_in
 from trainmark.spec.home import home_paths, without_home
-from trainmark.spec.secrets import WITHHELD, Secrets, keep_own_secrets
+from trainmark.spec.secrets import WITHHELD, Secrets, each_secret, keep_own_secrets
 
 _HOME = "<the home folder>"
 _FILE = re.compile(
@@ -25,7 +26,11 @@ _FILE = re.compile(
 )
 # Where a secret may stand beside its name with no quotes.
 _SETTINGS = {".sh", ".yaml", ".yml", ".ini", ".cfg", ".conf"}
-_OPENERS = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_OPENERS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
 _MOST_UNPACKED = 2**27
 _MOST_READ_AS_TEXT = 2**21  # a larger file is data, and is searched only for known values
 
@@ -73,6 +78,14 @@ def without_home_folder(content: bytes) -> bytes:
 def with_home_folder(content: bytes) -> bytes:
     """A recipe's file as it runs for this user."""
     return content.replace(_HOME.encode(), os.fsencode(home_paths()[0]))
+
+
+def secret_variables_in(code: bytes) -> list[str]:
+    """The names of those that it mentions and this environment has."""
+    named = (
+        name for name in os.environ if re.search(rb"\b%b\b" % re.escape(os.fsencode(name)), code)
+    )
+    return sorted(name for name in named if any(each_secret(os.environ[name], name)))
 
 
 def lacking_secrets(contents: Contents) -> dict[str, list[str]]:

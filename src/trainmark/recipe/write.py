@@ -16,7 +16,7 @@ import yaml
 from trainmark.data.builtin import BUILTINS
 from trainmark.recipe.contents import Contents, DataOrigin, RecipeFolder, Secret, SourceFile
 from trainmark.recipe.places import Places, absolute
-from trainmark.recipe.secrets import why_withheld, without_home_folder
+from trainmark.recipe.secrets import secret_variables_in, why_withheld, without_home_folder
 from trainmark.spec.files import atomic_file, file_digest
 from trainmark.spec.home import Value, each_text, with_home, without_home
 from trainmark.spec.run import DataSpec
@@ -57,6 +57,8 @@ def write_recipe(study: Study, config: Config) -> None:
             files[place] = SourceFile(None, networks, why)
             continue
         content = without_home_folder(content)
+        for name in secret_variables_in(content) if path.suffix in (".py", ".sh") else ():
+            notes.append(f"{place} names the secret variable {name}. Set it to one of your own.")
         files[place] = SourceFile(hashlib.sha256(content).hexdigest(), networks)
         _keep(folder.files / place, content)
         if os.access(path, os.X_OK) and not os.access(folder.files / place, os.X_OK):
