@@ -22,6 +22,7 @@ from trainmark.study.config import Config, Device
 
 pytestmark = pytest.mark.cluster
 
+SECRET = {"WITHHELD_0123abcd": "two\nlines, and $HOME"}
 AWKWARD = '{"hosts": ["a:1", "b:2"], "shell": "$(echo no) `no` $HOME"}'
 LOOK_AROUND = """
 import importlib.util, json, os, socket, sys, trainmark
@@ -105,7 +106,7 @@ def test_a_task_sees_its_mounts_and_settings_and_nothing_else_of_the_host(
     home = [path for path in home if not data.is_relative_to(path)]
     elsewhere = [planted, PACKAGE / "paths.py", Path(pytest.__file__), *home]
     arguments = tuple(map(str, [data, out, *elsewhere]))
-    task = Task(script, arguments, (data,), (out,), {"TF_CONFIG": AWKWARD})
+    task = Task(script, arguments, (data,), (out,), {"TF_CONFIG": AWKWARD} | SECRET)
     cpus = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(cpus)})
     try:
@@ -122,6 +123,7 @@ def test_a_task_sees_its_mounts_and_settings_and_nothing_else_of_the_host(
     assert seen["beside_trainmark"] == ["trainmark"]
     assert not seen["code_writable"]
     assert seen["environment"]["TF_CONFIG"] == AWKWARD
+    assert SECRET.items() <= seen["environment"].items()
     assert seen["environment"]["CUDA_VISIBLE_DEVICES"] == ""
     assert "SECRET" not in seen["environment"]
     assert seen["cpus"] == [max(cpus)]

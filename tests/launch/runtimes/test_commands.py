@@ -162,6 +162,13 @@ def test_the_hubs_switches_reach_a_container_and_its_token_does_not(argv, engine
     assert "hidden" not in " ".join(argv(engine))
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_no_secret_is_on_an_engines_command_line(argv, engine):
+    secrets = {"WITHHELD_0123abcd": "pw7", "STORE": "me:pw7@there", "MY_API_KEY": "k-19xkqz8e2"}
+    line = " ".join(argv(engine, environment=secrets | {"PLAIN": "shown"}))
+    assert ("pw7" in line, "k-19xkqz8e2" in line, "PLAIN=shown" in line) == (False, False, True)
+
+
 def test_on_the_host_no_two_tasks_share_a_compilers_cache(monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/shared")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

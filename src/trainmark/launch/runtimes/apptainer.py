@@ -11,9 +11,8 @@ from trainmark.launch.runtimes.container import (
     VENV,
     Mount,
     engine_program,
-    inner_environment,
     rdma_devices,
-    task_mounts,
+    start_of,
 )
 from trainmark.launch.runtimes.environment import inherited
 from trainmark.launch.runtimes.task import Command, Image, Task
@@ -40,12 +39,12 @@ class Apptainer:
     def command(self, task: Task, image: Image | None) -> Command:
         assert image is not None
         program = engine_program(self.name)
-        mounts, python = task_mounts(task), ["python3"]
+        start = start_of(task, str(VENV / "bin/python3") if image.packages else "python3")
+        mounts, inside = [*start.mounts], [*start.argv]
         if image.packages:
             mounts.append(Mount(Path(image.packages), VENV))
-            python = [str(VENV / "bin/python3")]
             if rdma_devices(task) and Path(image.packages, _WITH_RDMA).exists():
-                python.insert(0, str(VENV / _WITH_RDMA))
+                inside.insert(0, str(VENV / _WITH_RDMA))
         # Without a work folder, /tmp is a few megabytes of memory: too little for a compiler.
         task.scratch.mkdir(mode=0o700, exist_ok=True)
         argv = [
@@ -54,8 +53,8 @@ class Apptainer:
             *(mount.option for mount in mounts),
             image.reference,
             # Apptainer's --env splits values at commas and lets a shell evaluate them.
-            *("env", *(f"{name}={value}" for name, value in inner_environment(task).items())),
-            *(*python, *task.python_arguments),
+            *("env", *(f"{name}={value}" for name, value in start.environment.items())),
+            *inside,
         ]
         return Command(argv, self.environment())
 

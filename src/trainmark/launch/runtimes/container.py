@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,17 @@ from trainmark.launch.runtimes.environment import NAMING_FILES, task_environment
 from trainmark.launch.runtimes.task import Task
 from trainmark.spec.errors import UserError
 from trainmark.spec.paths import PACKAGE
+from trainmark.spec.secrets import ALIAS, each_secret
 
 VENV = Path("/opt/trainmark/venv")
 # Holds the package alone: on the host, its parent may be all of site-packages.
 CODE = Path("/opt/trainmark/code")
 RDMA = Path("/dev/infiniband")
+_SECRETS = Path("/opt/trainmark/secrets.json")
+_WITH_SECRETS = (
+    "import json, os, sys; "
+    f"os.execvpe(sys.argv[1], sys.argv[1:], os.environ | json.load(open('{_SECRETS}')))"
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,32 @@ def rdma_devices(task: Task) -> list[Path]:
     return [RDMA] if task.kind == "gpu" and RDMA.is_dir() and any(RDMA.iterdir()) else []
 
 
-def inner_environment(task: Task) -> dict[str, str]:
+@dataclass(frozen=True)
+class Start:
+    mounts: list[Mount]
+    environment: dict[str, str]
+    argv: list[str]
+
+
+def start_of(task: Task, python: str = "python3") -> Start:
+    """Every user of a node can read an engine's command line, so secrets go through a file."""
+    mounts, environment = task_mounts(task), _inner_environment(task)
+    argv = [python, *task.python_arguments]
+    aliased = [value for name, value in environment.items() if ALIAS.fullmatch(name)]
+    secrets = [*aliased, *each_secret(environment)]
+    private = {k: v for k, v in environment.items() if any(each in v for each in secrets)}
+    if not private:
+        return Start(mounts, environment, argv)
+    task.scratch.mkdir(mode=0o700, exist_ok=True)
+    (file := task.scratch / _SECRETS.name).write_text(json.dumps(private))
+    return Start(
+        [*mounts, Mount(file, _SECRETS)],
+        {name: value for name, value in environment.items() if name not in private},
+        [python, "-I", "-c", _WITH_SECRETS, *argv],
+    )
+
+
+def _inner_environment(task: Task) -> dict[str, str]:
     # PyTorch needs a user name, and the image may know none for the caller's id.
     own = {"HOME": "/tmp", "USER": "trainmark", "PYTHONPATH": str(CODE), "PYTHONNOUSERSITE": "1"}
     return task_environment(task) | own

@@ -3,14 +3,14 @@
 import os
 import re
 import resource
+import shutil
 import signal
 from dataclasses import dataclass
 
 from trainmark.launch.runtimes.container import (
     engine_program,
-    inner_environment,
     rdma_devices,
-    task_mounts,
+    start_of,
 )
 from trainmark.launch.runtimes.environment import inherited
 from trainmark.launch.runtimes.task import Command, Image, Task
@@ -32,18 +32,19 @@ class Oci:
 
     def command(self, task: Task, image: Image | None) -> Command:
         assert image is not None
-        environment = inner_environment(task)
+        start = start_of(task)
+        environment = dict(start.environment)
         if task.visible_gpus:
             # The engine passes only these GPUs, and numbers them from 0 again.
-            environment.pop("CUDA_VISIBLE_DEVICES")
-        inside = [*_pinning(), "python3", *task.python_arguments]
+            environment.pop("CUDA_VISIBLE_DEVICES", None)
+        inside = [*_pinning(), *start.argv]
         argv = [
             *(engine_program(self.name), "run", "--rm", "--pull=never", f"--name={task.name}"),
             *SHARED_WITH_HOST,
             *("--stop-timeout=0", "--workdir=/", f"--user={self._user()}"),
             "--shm-size=1g",  # NCCL fails in the default 64 MB
             *self._hardware_options(task),
-            *(mount.option for mount in task_mounts(task)),
+            *(mount.option for mount in start.mounts),
             *(f"--env={name}={value}" for name, value in environment.items()),
             *(f"--entrypoint={inside[0]}", image.reference, *inside[1:]),
         ]
@@ -61,6 +62,7 @@ class Oci:
 
     def clean_up(self, task: Task) -> None:
         self._ask("rm", "--force", task.name)
+        shutil.rmtree(task.scratch, ignore_errors=True)
 
     def _user(self) -> str:
         """Who to be inside, so that files belong to the caller: a rootless engine's root does."""
