@@ -11,6 +11,7 @@ from trainmark.analysis.history import as_folder, trace
 from trainmark.analysis.load import load_results
 from trainmark.analysis.search import search_of
 from trainmark.analysis.summary import summarise
+from trainmark.records.record import Launch
 from trainmark.report.figures.catalogue import drawings
 from trainmark.report.tables.display import summary_table
 
@@ -58,6 +59,16 @@ def test_a_search_is_not_won_by_the_way_of_timing(tmp_path, way, words):
     assert list(search.barred.values()) == [f"it was timed {words}, and the others alone"]
 
 
+def test_a_fault_that_trainmark_has_mended_is_no_change_in_speed(tmp_path):
+    costly = make_runs([12, 12.01, 11.99], revision=0, launch=Launch(turns="shared"))
+    old = load_results(make_study(tmp_path / "old", costly))
+    new = load_results(make_study(tmp_path / "new", timed(10, {"in_turns": True})))
+    (cell,) = compare(old, new, 5).cells
+    assert (cell.verdict, cell.ratio) == ("inconclusive", None)
+    assert cell.reason.startswith("Measure OLD again. An earlier trainmark")
+    assert trace([as_folder("old", old), as_folder("new", new)], 3).exit_status == 3
+
+
 @OTHER_WAYS
 @pytest.mark.parametrize("step_ms", [5, 10, 20])
 def test_two_folders_neither_pass_nor_fail(tmp_path, way, words, step_ms):
@@ -66,6 +77,6 @@ def test_two_folders_neither_pass_nor_fail(tmp_path, way, words, step_ms):
     comparison = compare(old, new, 5)
     (cell,) = comparison.cells
     assert (comparison.exit_status, cell.ratio) == (3, None)
-    assert cell.reason == f"It was timed alone in OLD, and {words} in NEW."
+    assert cell.reason == f"In OLD it was timed alone. In NEW it was timed {words}."
     history = trace([as_folder("old", old), as_folder("new", new)], 3)
     assert (history.exit_status, [cell.course for cell in history.cells]) == (3, [None, None])

@@ -7,7 +7,14 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from support.records import make_entry, make_imported, make_runs, make_study
+from support.records import (
+    make_entry,
+    make_imported,
+    make_record,
+    make_runs,
+    make_study,
+    make_untimed,
+)
 from typer.testing import CliRunner
 
 from trainmark.analysis.history import as_folder, trace
@@ -164,6 +171,13 @@ def test_machines_that_are_measured_in_turn_each_have_their_verdict():
 
     history = traced(folders(map(runs, range(16))))
     assert (history.exit_status, [c.verdict for c in history.cells]) == (1, ["regression", "pass"])
+
+
+def test_a_cell_that_fails_on_one_of_two_models_is_lost_there():
+    other = {"machine": Machine("Other CPU"), "repeat": 5}
+    nights = [[*night(day), make_record(**other)] for day in range(6)]
+    history = traced(folders([*nights, [*night(6), make_untimed("oom", **other)]]))
+    assert (history.exit_status, [c.verdict for c in history.cells].count("lost")) == (1, 1)
 
 
 def test_hosts_are_one_machine_only_on_the_users_word():

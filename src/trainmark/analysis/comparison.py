@@ -12,7 +12,7 @@ from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns, Results
 from trainmark.analysis.run import known
-from trainmark.analysis.timed_alike import are_alike, way_of
+from trainmark.analysis.timed_alike import are_alike, earlier_fault, way_of
 from trainmark.spec.errors import UserError
 from trainmark.stats.intervals import (
     ERROR,
@@ -143,11 +143,20 @@ def _times(old: CellRuns | None, new: CellRuns | None) -> Times | None:
     """An imported history has only epochs, which may include evaluation, so it needs its like."""
     if not (old and new and _is_ok(old) and _is_ok(new)) or old.imported != new.imported:
         return None
-    if not are_alike(old, new):
+    if _unlike(old, new):
         return None
     measure: Literal["step_ms", "epoch_s"] = "epoch_s" if old.imported else "step_ms"
     before, after = (known(getattr(run, measure) for run in row.counted) for row in (old, new))
     return Times(measure, before, after) if before and after else None
+
+
+def _unlike(old: CellRuns, new: CellRuns) -> str | None:
+    if not are_alike(old, new):
+        return f"In OLD it was timed {way_of(old)}. In NEW it was timed {way_of(new)}."
+    before, after = earlier_fault(old), earlier_fault(new)
+    if before != after:
+        return f"Measure {'OLD' if before else 'NEW'} again. {before or after}"
+    return None
 
 
 def _together(times: list[Times | None]) -> list[Estimate | None]:
@@ -198,9 +207,7 @@ def _judged(
         found = changes(old, new) if new else []
         return Compared(row, old, new, "lost", _absence(new, "NEW"), changes=found)
     if times is None:
-        reason = "The two sides have no timing of the same kind."
-        if not are_alike(old, new):
-            reason = f"It was timed {way_of(old)} in OLD, and {way_of(new)} in NEW."
+        reason = _unlike(old, new) or "The two sides have no timing of the same kind."
         return Compared(row, old, new, "inconclusive", reason, changes=changes(old, new))
     ratio = log_difference(log_mean(times.new), log_mean(times.old)).interval()
     verdict, reason = _verdict(ratio, together, limit)

@@ -13,6 +13,7 @@ from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import PENDING, CellRuns, Results
 from trainmark.analysis.run import Run, known
 from trainmark.analysis.timed_alike import by_way, way_of
+from trainmark.records.faults import fault_of
 from trainmark.spec.cell import Cell
 from trainmark.spec.errors import UserError
 from trainmark.stats.change_points import Course, Step, find_changes
@@ -138,7 +139,9 @@ def _series(points: list[Point], alike_hosts: bool) -> list[tuple[str, list[Poin
 
     def machine_of(run: Run) -> tuple[str | None, ...]:
         machine = run.record.machine
-        return machine.hardware, machine.cpu, None if alike_hosts else machine.host
+        # The mending of a fault in trainmark would look like a change, too.
+        version = "earlier trainmark" if fault_of(run.record) else None
+        return machine.hardware, machine.cpu, None if alike_hosts else machine.host, version
 
     by_machine = grouped(
         (machine, replace(point, row=replace(point.row, runs=tuple(runs))))
@@ -154,7 +157,7 @@ def _series(points: list[Point], alike_hosts: bool) -> list[tuple[str, list[Poin
     telling = [n for n, values in enumerate(columns) if len(set(values)) > 1]
 
     def name(traits: tuple[str | None, ...]) -> str:
-        words = ", ".join(dict.fromkeys(traits[n] or "unknown" for n in telling))
+        words = ", ".join(dict.fromkeys(filter(None, (traits[n] for n in telling))))
         return points[0].row.cell.name + f" ({words})" * bool(words)
 
     return [(name(traits), alike) for traits, alike in found]
@@ -184,6 +187,11 @@ def _at_present(series: list[Traced], all_points: list[Point], folders: int) -> 
 
     def judged(traced: Traced) -> Traced:
         last = traced.points[-1]
+        final = [
+            p for p in all_points if (p.place, p.row.hardware) == (folders - 1, last.row.hardware)
+        ]
+        if final and not any(point.row.status == "ok" for point in final):
+            return _absent(traced, final[0], folders)
         if last.place <= turn_began:
             reason = f"It was last measured like this in {last.folder.name}."
             return replace(traced, verdict="dropped", reason=reason)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from trainmark.analysis.load import CellRuns
+from trainmark.records.faults import fault_of
 from trainmark.records.record import Record
 from trainmark.records.timing_method import timed_alike, timed_as
 
@@ -18,6 +19,11 @@ def way_of(*rows: CellRuns) -> str:
     """It completes "It was timed"."""
     ways = _ways(record for row in rows for record in _records(row))
     return max(ways, key=len, default="by another program")
+
+
+def earlier_fault(row: CellRuns) -> str | None:
+    """Between two folders, the mending of a fault in trainmark would look like a change."""
+    return next(filter(None, map(fault_of, _records(row))), None)
 
 
 def by_way(items: Iterable[Item], row_of: Callable[[Item], CellRuns]) -> list[list[Item]]:

@@ -52,7 +52,9 @@ class Verdicts:
         repeated = [row for row in cells if row.status == "ok" and len(row.counted) > 1]
         self._noise = _Noise(repeated)
         self._contests = {} if manifest.search else _contests(repeated)
-        gains = {row: over and self._measured(row, over) for row, over in self.baselines.items()}
+        gains = {
+            row: self._measured(row, over) if over else None for row, over in self.baselines.items()
+        }
         tested = {
             _pair(row, gain): gain for row, gain in gains.items() if gain and _can_err(row, gain)
         }

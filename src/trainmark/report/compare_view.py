@@ -123,8 +123,8 @@ def _conclusion(comparison: Comparison) -> str:
         return "Too little data to tell: no cell is ok in both folders."
     if untimed := sum(c.verdict == "inconclusive" and not c.times for c in comparison.cells):
         return (
-            f"Cannot tell: {untimed} of {len(comparison.cells)} cells were not timed alike. "
-            "Measure both sides with the same `interleave` and `timed_seconds`."
+            f"Cannot tell for {untimed} of {len(comparison.cells)} cells, which were not timed "
+            "alike. Both sides need the same trainmark, `interleave` and `timed_seconds`."
         )
     return (
         f"Too noisy to tell for {counts['inconclusive']} of {len(comparison.cells)} cells. "
