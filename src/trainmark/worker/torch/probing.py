@@ -66,7 +66,7 @@ class Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.reads_values = False  # on which it may then branch
-        self.draws = False  # a few random numbers, and not a mask of them
+        self.coins: list[Tensor] = []  # the random numbers that it drew, other than whole masks
         self.logits: Tensor | None = None  # of its first cross-entropy
         self.ignored: int | None = None  # the label that this skips
 
@@ -74,7 +74,10 @@ class Watch(TorchFunctionMode):
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
         selects = name == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
         self.reads_values |= name in _READS or selects or (name == "where" and len(args) == 1)
-        self.draws |= name in _DRAWS and result.ndim <= 1
+        if name in _DRAWS and result.ndim <= 1:
+            self.coins.append(result)
+        if name in ("lt", "__lt__") and isinstance(args[1], int | float) and not args[1]:
+            self.coins = [coin for coin in self.coins if coin is not args[0]]  # a rate of 0
         if func in (functional.cross_entropy, functional.nll_loss) and self.logits is None:
             self.logits, self.ignored = args[0].detach(), kwargs["ignore_index"]
         return result

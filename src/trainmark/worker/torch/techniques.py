@@ -86,9 +86,9 @@ def distributed(objective: Any, place: Place, trial: Trial) -> tuple[Any, Any]:
             f"{min(trial.sparse)} has sparse gradients, which only DDP on CPUs reduces."
         )
     if cell.strategy == "fsdp":
-        if trial.is_uneven and place.size > 1:
+        if place.size > 1 and place.largest_on_any_rank([trial.is_uneven])[0]:
             raise Unsupported(
-                "FSDP needs every rank to run the same layers, and this model skips some."
+                "FSDP needs every rank to run the same layers, and this model may skip some."
             )
         # FSDP's hooks cannot be compiled, so each block is compiled between them.
         for block in (blocks or [objective.model]) if cell.jit else ():

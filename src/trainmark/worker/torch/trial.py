@@ -24,7 +24,7 @@ from trainmark.worker.torch.samples import Padding
 
 # The passes over a model that branches on its data, one that branches at random, and one whose
 # passes were seen to differ. No more are begun after so many seconds.
-_IF_BRANCHING, _IF_RANDOM, _IF_UNEVEN, _PATIENCE_S = 2, 12, 64, 5.0
+_IF_BRANCHING, _IF_RANDOM, _IF_UNEVEN, _PATIENCE_S = 2, 32, 64, 5.0
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Trial:
     training_flops: int | None
     output_bytes: int  # that a sample leaves for the metric
     may_leave_unused: bool  # some parameter, in some step
-    is_uneven: bool  # the parameters that it uses were seen to differ between steps
+    is_uneven: bool  # the parameters that it uses differ between steps, or chance may make them
     sparse: frozenset[str]  # the parameters that get sparse gradients
     warnings: tuple[str, ...]
 
@@ -72,7 +72,7 @@ def try_out(
         training or None,
         passes[0].output_bytes // rows,
         used[0] != trainable or passes[0].branches or _differ(passes),
-        any(each != used[0] for each in used),
+        any(each != used[0] for each in used) or (passes[0].is_random and len(passes) < _IF_RANDOM),
         frozenset(name for each in passes for name, sparse in each.is_sparse.items() if sparse),
         tuple(_warnings(objective, trainable.difference(*used), passes[0].branches)),
     )
@@ -163,7 +163,7 @@ def _pass(objective: Objective, batch: Batch) -> _Pass:
     is_sparse = {name: each.grad.is_sparse for name, each in named if each.grad is not None}
     objective.zero_grad()
     draws_in_python = before != _python_randomness()
-    is_random = draws_in_python or (watch.draws and watch.reads_values)
+    is_random = draws_in_python or (bool(watch.coins) and watch.reads_values)
     return _Pass(counts, is_sparse, kept[0], watch.reads_values or draws_in_python, is_random)
 
 
