@@ -46,15 +46,22 @@ TINY: dict[str, Any] = {
     **dict.fromkeys(["decoder_attention_heads", "encoder_attention_heads"], 2),
     **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok"], 2),
     **dict.fromkeys(["num_local_experts", "num_experts"], 4),
-    **{"head_dim": 16, "d_head": 16, "d_kv": 16, "rotary_dim": 8, "patch_size": 8},
-    **{"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": 2},
+    "head_dim": 16,
+    "d_head": 16,
+    "d_kv": 16,
+    "rotary_dim": 8,
+    "patch_size": 8,
+    "vocab_size": VOCABULARY,
+    "pad_token_id": PAD,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
 }
-CAUSAL = """gpt2 llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 olmo2 granite cohere opt
-bloom falcon gpt_neox gptj gpt_bigcode stablelm starcoder2 mpt xglm biogpt ctrl openai-gpt mamba rwkv
-mixtral qwen2_moe qwen3_moe olmoe granitemoe bart mbart marian pegasus blenderbot trocr bert roberta
-electra roformer xlm xlnet"""
-MASKED = """bert roberta distilbert albert electra deberta-v2 mpnet modernbert xlm-roberta convbert
-roformer ernie megatron-bert"""
+CAUSAL = """gpt2 llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 olmo2 granite cohere
+opt bloom falcon gpt_neox gptj gpt_bigcode stablelm starcoder2 mpt xglm biogpt ctrl openai-gpt
+mamba rwkv mixtral qwen2_moe qwen3_moe olmoe granitemoe bart mbart marian pegasus blenderbot trocr
+bert roberta electra roformer xlm xlnet"""
+MASKED = """bert roberta distilbert albert electra deberta-v2 mpnet modernbert xlm-roberta
+convbert roformer ernie megatron-bert"""
 CLASSIFYING = (
     "bert distilbert roberta deberta-v2 modernbert gpt2 llama qwen2 opt bloom mixtral bart"
 )
@@ -70,11 +77,11 @@ SPECIAL = {
     "olmoe": {"output_router_logits": True},
     "opt": {"layerdrop": 0.0},
 }
-TIMM = """test_resnet test_vit test_efficientnet test_convnext test_byobnet test_nfnet test_mambaout
-resnet10t mobilenetv3_small_050 regnetx_002 ghostnet_050 convnext_atto deit_tiny_distilled_patch16_224
-xcit_nano_12_p16_224 poolformer_s12 repvgg_a0 inception_v3"""
-TORCHVISION = """resnet18 googlenet inception_v3 squeezenet1_1 mobilenet_v3_small shufflenet_v2_x0_5
-mnasnet0_5 efficientnet_b0 regnet_y_400mf swin_v2_t"""
+TIMM = """test_resnet test_vit test_efficientnet test_convnext test_byobnet test_nfnet
+test_mambaout resnet10t mobilenetv3_small_050 regnetx_002 ghostnet_050 convnext_atto
+deit_tiny_distilled_patch16_224 xcit_nano_12_p16_224 poolformer_s12 repvgg_a0 inception_v3"""
+TORCHVISION = """resnet18 googlenet inception_v3 squeezenet1_1 mobilenet_v3_small
+shufflenet_v2_x0_5 mnasnet0_5 efficientnet_b0 regnet_y_400mf swin_v2_t"""
 # Their weights are random ones that are saved first, so that nothing is downloaded.
 PRETRAINED = {
     "transformers": "vit deit convnext mobilenet_v2",

@@ -37,7 +37,8 @@ class Smoothed(nn.Linear):
         logits = super().forward(functional.dropout(x, 0.01, self.training))
         if not self.training:
             return logits
-        return {"loss": functional.cross_entropy(logits, labels, label_smoothing=0.6), "logits": logits}
+        loss = functional.cross_entropy(logits, labels, label_smoothing=0.6)
+        return {"loss": loss, "logits": logits}
 class Variance(nn.Module):
     def __init__(self, features, _):
         super().__init__()
@@ -49,7 +50,32 @@ class OfOneBatchSize(nn.Linear):
         return functional.linear(x.view(32, -1), self.weight @ torch.eye(8))
 class Recomputing(nn.Linear):
     def forward(self, x):
-        return checkpoint(lambda x: super(Recomputing, self).forward(x).tanh(), x, use_reentrant=False)
+        linear = super().forward
+        return checkpoint(lambda x: linear(x).tanh(), x, use_reentrant=False)
+class Annealed(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.steps, self.average = 0, nn.Parameter(torch.zeros(()), requires_grad=False)
+    def forward(self, x, labels):
+        if self.training:
+            self.steps += 1
+            self.average += 10
+        return 0 * super().forward(x).sum() + self.steps + self.average
+class Smooth(nn.Linear):
+    def forward(self, x):
+        with torch.enable_grad():
+            logits = super().forward(x := x.detach().requires_grad_())
+            [slope] = torch.autograd.grad(logits.tanh().sum(), x, create_graph=True)
+        return logits, 0.01 * slope.square().mean()
+class Pairs(nn.Bilinear):
+    def __init__(self, features, classes):
+        super().__init__(features, features, classes)
+    def forward(self, x):
+        return super().forward(x, x)
+def Regression(features, _):
+    return Penalized(features, 1)
+def Sigmoids(features, classes):
+    return nn.Sequential(nn.Linear(features, classes), nn.Sigmoid())
 def Sigmoid(features, _):
     return nn.Sequential(nn.Linear(features, 1), nn.Sigmoid())
 def Frozen(features, classes):
@@ -144,6 +170,12 @@ def records(workers):
         "frozen": own("Frozen", steps=2),
         "one size": own("OfOneBatchSize", steps=2, samples=(64, 32)),
         "recomputing": own("Recomputing", steps=2),
+        "pairs": own("Pairs", steps=2),
+        "annealed": own("Annealed", steps=3),
+        "smooth": own("Smooth"),
+        "regression": own("Regression", dataset=numbers),
+        "sigmoids": own("Sigmoids"),
+        "named sigmoids": own("Sigmoids", keys={"loss": "binary_crossentropy"}),
         "lazy": own("Lazy"),
         "halved": own("Halved", steps=2, precision="mixed_bfloat16"),
         "bart": hub("bart", BART | {"vocab_size": KINDS}, steps=40),
@@ -193,7 +225,7 @@ def test_a_loss_that_is_returned_only_in_training_is_trained_and_tested(records)
     assert history.val_accuracy[-1] > 0.97
 
 
-@pytest.mark.parametrize("name", ["sigmoid", "named sigmoid"])
+@pytest.mark.parametrize("name", ["sigmoid", "named sigmoid", "named sigmoids"])
 def test_a_probability_is_not_read_as_a_logit(records, name):
     history = ok(records[name]).history
     assert (history.val_accuracy[-1] > 0.97, history.val_loss[-1] < 0.1) == (True, True)
@@ -204,14 +236,25 @@ def test_a_second_output_of_a_regression_is_no_auxiliary_head(records):
     assert warning == "The loss does not reach 2 parameters, such as variance.bias."
 
 
-def test_lazy_layers_are_made_and_trained(records):
-    assert ok(records["lazy"]).history.val_accuracy[-1] > 0.97
+@pytest.mark.parametrize(("name", "key"), [("regression", "mse"), ("sigmoids", "cross_entropy")])
+def test_a_loss_that_cannot_be_told_is_asked_for(records, name, key):
+    assert (records[name].status, f"`loss: {key}`" in records[name].reason) == ("failed", True)
+
+
+def test_a_model_s_own_counters_start_with_the_first_timed_step(records):
+    assert ok(records["annealed"]).curve.loss == [11, 22, 33]
+
+
+@pytest.mark.parametrize("name", ["lazy", "smooth"])
+def test_lazy_layers_and_a_penalty_on_gradients_train(records, name):
+    assert ok(records[name]).history.val_accuracy[-1] > 0.97
 
 
 @pytest.mark.parametrize(
     ("name", "forward", "backward"),
     [
         ("frozen", 2 * (8 * 64 + 64 * 64 + 64 * 4), 2 * 64 * 4),
+        ("pairs", 2 * 8 * 8 * 4, 2 * 8 * 8 * 4),
         ("recomputing", 2 * 8 * 4, 2 * 8 * 4),
         # The product of the weights is taken once for the whole batch.
         ("one size", 2 * 8 * 4 + 2 * 4 * 8 * 8 // 32, 2 * 8 * 4 + 2 * 4 * 8 * 8 // 32),

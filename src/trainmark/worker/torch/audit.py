@@ -30,7 +30,7 @@ def take_fingerprint(trainer: Trainer, initial: State) -> Fingerprint | None:
         weights, random = initial[:trainable], np.random.default_rng(nudge_seed)
         if nudge_seed is not None:
             weights = [fingerprint.nudged(each, spec.cell.precision, random) for each in weights]
-        state.restore(model, step, place, [*weights, *initial[trainable:]])
+        state.restore(trainer.objective, step, place, [*weights, *initial[trainable:]])
         torch.manual_seed(random_seed)
         loss, gradients = _loss_and_gradients(trainer, indices[None])
         return fingerprint.step_of(loss, laid_out(gradients))

@@ -37,6 +37,7 @@ def _formulas() -> dict[Any, Formula]:
     formulas: dict[Any, Formula] = flop_counter.flop_registry | {
         aten.convolution_backward: _convolution_backward,
         aten._grouped_mm: _grouped,
+        aten._trilinear: _trilinear,
         aten.dot: lambda a, *_, **__: 2 * a.numel(),
         aten.mv: lambda a, *_, **__: 2 * a.numel(),
         aten.addmv: lambda _, a, *__, **___: 2 * a.numel(),
@@ -73,11 +74,20 @@ def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *args: An
 
 def _grouped(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> int:
     """The groups divide an axis of each operand that has only two. It may end unused."""
-    rows, inner, columns = *a.shape[-2:], b.shape[-1]
+    rows, inner, columns = a.shape[-2], a.shape[-1], b.shape[-1]
     if offs is None:
         return int(2 * len(a) * rows * inner * columns)
     rest = inner * columns if b.ndim > a.ndim else rows * (inner if a.ndim > b.ndim else columns)
     return int(2 * offs[-1].item() * rest)
+
+
+def _trilinear(*args: Any, **_: Any) -> int:
+    """Of nn.Bilinear: three tensors, and for each the axes that it lacks."""
+    shapes = [list(tensor.shape) for tensor in args[:3]]
+    for shape, lacking in zip(shapes, args[3:6], strict=True):
+        for axis in sorted(lacking):
+            shape.insert(axis, 1)
+    return 2 * math.prod(torch.broadcast_shapes(*shapes))
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> int:

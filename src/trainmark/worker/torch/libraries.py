@@ -237,7 +237,7 @@ def without_decay(model: Any) -> set[str]:
     if _is_of("transformers", model) or type(model).__module__.startswith("peft."):
         from transformers.trainer_pt_utils import get_parameter_names
 
-        return parameters.keys() - get_parameter_names(model, [torch.nn.LayerNorm], _UNDECAYED)
+        return set(parameters) - set(get_parameter_names(model, [torch.nn.LayerNorm], _UNDECAYED))
     if not _is_of("timm", model):
         return set()
     patterns = ["*.bias", *getattr(model, "no_weight_decay", set)()]

@@ -39,26 +39,54 @@ def without_dropout(model: Any) -> Iterator[None]:
             setattr(part, name, rate)
 
 
+def statistics(model: Any, with_weights: bool = True) -> dict[str, Any]:
+    """What a forward pass may change: buffers, and frozen weights such as a moving average.
+
+    Frozen weights that outnumber the trained ones are a backbone, and too many to copy.
+    """
+    frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
+    are_few = 2 * sum(map(torch.numel, frozen.values())) <= sum(
+        map(torch.numel, model.parameters())
+    )
+    buffers = {name: each for name, each in model.named_buffers() if each.layout == torch.strided}
+    return buffers | (frozen if are_few and with_weights else {})
+
+
+def plain_numbers(model: Any) -> dict[tuple[Any, str], float]:
+    """The attributes in which its code could count steps, as a schedule of its own does."""
+    return {
+        (part, name): value
+        for part in model.modules()
+        for name, value in vars(part).items()
+        if type(value) in (int, float) and value == value  # which NaN is not
+    }
+
+
 @contextmanager
-def keeping_buffers(model: Any) -> Iterator[None]:
-    """Running statistics and counters are put back. A cache that has grown stays."""
-    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+def keeping_state(model: Any, with_weights: bool = True) -> Iterator[list[tuple[Any, str]]]:
+    """Statistics and counters are put back, and it lists the latter. A grown cache stays."""
+    before = {name: each.detach().clone() for name, each in statistics(model, with_weights).items()}
+    numbers, counters = plain_numbers(model), list[tuple[Any, str]]()
     try:
-        yield
+        yield counters
     finally:
-        for name, buffer in model.named_buffers():
-            old = before.get(name, buffer)
-            if old.shape == buffer.shape and not torch.equal(old, buffer):
-                buffer.data.copy_(old)
+        for name, tensor in statistics(model, with_weights).items():
+            old = before.get(name, tensor)
+            if old.shape == tensor.shape and not torch.equal(old, tensor):
+                tensor.data.copy_(old)
+        for (part, name), value in plain_numbers(model).items():
+            if numbers.get((part, name), value) != value:
+                counters.append((part, name))
+                setattr(part, name, numbers[part, name])
 
 
 @contextmanager
-def on_training_paths(model: Any) -> Iterator[None]:
+def on_training_paths(model: Any, is_sharded: bool = False) -> Iterator[None]:
     """Its code takes the branches of training, while dropout and norms act as in a test."""
     was_training = model.training
     model.train()
     try:
-        with without_dropout(model), keeping_buffers(model), _LayersAsInATest():
+        with keeping_state(model, not is_sharded), without_dropout(model), _LayersAsInATest():
             yield
     finally:
         model.train(was_training)

@@ -47,6 +47,7 @@ class Objective(torch.nn.Module):
         self.half_type = _HALVES.get(spec.cell.precision)
         self.shifts_labels = False  # so that each position is scored on the next token
         self.ignored = IGNORED  # the label that the model's own loss skips
+        self.counters: list[tuple[Any, str]] = []  # the attributes that a training pass changes
         self.may_lack_labels = False  # in a whole micro-batch
 
     @property
@@ -71,7 +72,8 @@ class Objective(torch.nn.Module):
             return self._scored(training, labels, inputs)
         if test and test.parts.has_own_loss == training.parts.has_own_loss:
             return self._scored(test, labels, inputs)
-        with on_training_paths(self.model):  # only there does it give the loss that it learns by
+        # Only on its training path does it give the loss that it learns by.
+        with on_training_paths(self.model, self.spec.cell.strategy == "fsdp"):
             loss, outputs = self._scored(training, labels, inputs)
         return loss, self._scored(test, labels, inputs)[1] if test and test.metric else outputs
 

@@ -1,7 +1,7 @@
 """Passes that are run only to see what a model does."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainmark.worker.torch.answers import Tensors, tensors_in
 from trainmark.worker.torch.calling import Tensor
-from trainmark.worker.torch.modes import keeping_buffers, seed_all
+from trainmark.worker.torch.modes import keeping_state, seed_all
 from trainmark.worker.torch.objective import Objective
 
 Batch = list[Tensor]
@@ -19,18 +19,33 @@ _READS |= {"__array__", "__bool__", "__contains__", "__float__", "__index__", "_
 _DRAWS = {"bernoulli", "bernoulli_", "multinomial", "rand", "randint", "randperm", "uniform_"}
 
 
-def answered(objective: Objective, batch: Batch, with_graph: bool = False) -> Tensors:
+def answered(objective: Objective, batch: Batch) -> Tensors:
     """Each such pass draws the same random numbers and starts from the same statistics."""
-    seed_all(0)
-    with keeping_buffers(objective), torch.set_grad_enabled(with_graph):
-        found = tensors_in(objective.answer(*batch))
+
+    def answer() -> Tensors:
+        seed_all(0)
+        with keeping_state(objective):
+            return tensors_in(objective.answer(*batch))
+
+    found: Tensors = sparing_memory(answer)
     if objective.spec.network.library == "transformers":  # whose loss includes all its terms
         return {path: part for path, part in found.items() if path in (("loss",), ("logits",))}
     return found
 
 
+def sparing_memory(forward: Callable[[], Any]) -> Any:
+    """Its graph holds no activations, or it could run out of memory where a step does not."""
+
+    def missing(_: None) -> Tensor:
+        raise RuntimeError("No activations were kept.")
+
+    with suppress(RuntimeError), torch.autograd.graph.saved_tensors_hooks(lambda _: None, missing):
+        return forward()
+    return forward()  # it may take gradients inside its forward pass
+
+
 def distance(one: Tensor, other: Tensor) -> float:
-    return float((one.float() - other.float()).abs().nan_to_num(nan=torch.inf).max())
+    return float((one - other).detach().float().abs().nan_to_num(nan=torch.inf).max())
 
 
 @contextmanager

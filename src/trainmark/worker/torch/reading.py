@@ -48,20 +48,20 @@ class _Reader:
 
     def reading(self) -> Reading:
         with Watch() as watch:
-            found = answered(self.objective, self.batch, with_graph=True)
+            found = answered(self.objective, self.batch)
         labelled = self._labelled(found)
         numbers = answers.numbers_in(found, len(self.labels), labelled)
         arrays = {path: part for path, part in found.items() if path not in numbers}
-        main, *heads = self._heads(arrays) or [None]
+        main, *heads = self._heads(arrays) if arrays else (None,)
         outputs = None if main is None else found[main]
         if self.own_function and len(inspect.signature(self.own_function).parameters) > 2:
             whole = self._per_sample(self.own_function, "loss", outputs)
             reading = Reading(Parts(main), whole_loss=lambda *given: whole(*given).mean())
             return self._with_metric(reading, outputs)
         is_scored = outputs is not None and bool(self.named or self._predicts(outputs))
-        if not is_scored:
+        if not (is_scored or labelled) and self._supervises_itself(numbers, outputs, watch):
             labelled = set(numbers)
-        elif self.is_language and not self.objective.calling.labels:
+        elif is_scored and self.is_language and not self.objective.calling.labels:
             labelled = {
                 p for p, part in numbers.items() if self._is_token_loss(part, outputs, watch)
             }
@@ -90,8 +90,19 @@ class _Reader:
             others = labels.flatten().roll(1).view_as(labels)
         if self.network.library or torch.equal(others, labels):
             return set(answers.numbers_in(found, len(labels), ()))
-        changed = answered(self.objective, [others, *self.batch[1:]], with_graph=True)
+        changed = answered(self.objective, [others, *self.batch[1:]])
         return {path for path in small if not torch.equal(found[path], changed[path])}
+
+    def _supervises_itself(self, numbers: Tensors, outputs: Tensor | None, watch: Watch) -> bool:
+        """As an autoencoder does. Beside a prediction of the targets, a number is a penalty."""
+        if outputs is None:
+            return True
+        reached = {each for part in numbers.values() for each in answers.parameters_behind(part)}
+        if not reached.issuperset(answers.parameters_behind(outputs)):
+            return False
+        is_named = any(answers.name_of(path) == "loss" for path in numbers)
+        is_likely = is_named or outputs.numel() == self.batch[1].numel() or watch.logits is not None
+        return is_likely and outputs.numel() != self.labels.numel()
 
     def _is_token_loss(self, number: Tensor, logits: Tensor, watch: Watch) -> bool:
         """A language model that gets no labels can still take them from its input."""
@@ -112,8 +123,6 @@ class _Reader:
 
     def _heads(self, arrays: Tensors) -> list[Path]:
         """The outputs, and then any auxiliary heads."""
-        if not arrays:
-            return []
         first = min(arrays, key=lambda path: answers.name_of(path) != "logits")
         if self.own_function:  # which was written for the first
             heads = answers.heads_in(arrays, lambda x: x.shape == arrays[first].shape)
@@ -148,6 +157,11 @@ class _Reader:
         form = self._form(reading.parts.outputs, outputs, nearest)
         if reading.parts.has_own_loss:
             return self._with_metric(reading, outputs, form)
+        if form == "sigmoids" and not (self.named or self.is_language):
+            raise UserError(
+                f"Network '{self.name}' gives each class a probability of its own. Say how they "
+                "are trained, with `loss: binary_crossentropy` or `loss: cross_entropy`."
+            )
         is_binary = not self.is_language and outputs.numel() == len(self.labels)
         loss: Score
         if self.is_language:
@@ -189,7 +203,7 @@ class _Reader:
         axis = -1 if self.is_language or outputs.shape[:-1] == self.labels.shape else 1
         if stays(lambda x: (x >= 0) & ((x.sum(axis, keepdim=True) - 1).abs() < 0.02)):
             return "probabilities"
-        return "logits"
+        return "sigmoids" if stays(lambda x: (x >= 0) & (x <= 1)) else "logits"
 
     def _function(self, name: str) -> Any:
         found = getattr(self.objective.network.module, name, None)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -94,7 +95,7 @@ def _padding(split: Split, names: tuple[str, ...]) -> Padding | None:
         marks = [0] if name == MASK else [mark for mark in (0, 1) if len(values[mark]) <= 1]
         if marks:
             are_ids = split.x.ndim == 2 and split.x.dtype.kind != "f"
-            filling = values[marks[0]] if are_ids else []
+            filling: Any = values[marks[0]] if are_ids else []
             return Padding(array, marks[0], int(filling[0]) if len(filling) else None)
     return None
 

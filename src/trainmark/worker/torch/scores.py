@@ -1,5 +1,6 @@
 """The losses and metrics that a module gets without defining them."""
 
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -11,7 +12,8 @@ from trainmark.worker.torch.calling import Tensor
 
 Score = Callable[[Tensor, Tensor], Tensor]  # of (targets, outputs)
 # Logits include a log-softmax, which a second one leaves as it is.
-Form = Literal["logits", "probabilities", "log-sigmoid"]
+# Sigmoids are a probability for each class, which need not add up to 1.
+Form = Literal["logits", "probabilities", "sigmoids", "log-sigmoid"]
 
 
 def cross_entropy(form: Form, reduction: str = "mean") -> Score:
@@ -30,14 +32,20 @@ def cross_entropy(form: Form, reduction: str = "mean") -> Score:
 
 
 def binary_cross_entropy(form: Form) -> Score:
-    if form == "logits":
-        return _elementwise(functional.binary_cross_entropy_with_logits)
-    score = _elementwise(functional.binary_cross_entropy)
-    return score if form == "probabilities" else lambda y, out: score(y, out.exp())
+    entropy = functional.binary_cross_entropy
+    each = _elementwise(
+        functional.binary_cross_entropy_with_logits if form == "logits" else entropy
+    )
+
+    def score(y: Tensor, out: Tensor) -> Tensor:
+        y = y if y.numel() == out.numel() else functional.one_hot(y, out.shape[-1])
+        return each(y, out.exp() if form == "log-sigmoid" else out)
+
+    return score
 
 
 def accuracy(form: Form) -> Score:
-    even = {"logits": 0.0, "probabilities": 0.5, "log-sigmoid": -0.693147}[form]
+    even = {"logits": 0.0, "log-sigmoid": math.log(0.5)}.get(form, 0.5)
 
     def score(y: Tensor, out: Tensor) -> Tensor:
         if out.numel() == y.numel():  # a yes or no for each target

@@ -98,7 +98,7 @@ def _sees_token(objective: Objective, batch: Batch, row: int, start: int, is_a_t
                 f"Network '{objective.spec.cell.network}' must return its logits beside its loss, "
                 "so that it can be tested to see no later token."
             )
-        given = watch.logits.movedim(1, -1) if path is None else found[path]  # type: ignore[union-attr,index]
+        given = watch.logits.movedim(1, -1) if path is None else found[path]  # type: ignore[index]
         return given.reshape(len(x), -1, given.shape[-1])[row].clone()
 
     plain, changed = logits(x), logits(_changed(x, slice(row, row + 1), slice(start, None)))

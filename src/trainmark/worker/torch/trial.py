@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import mean
 from typing import Any
 
@@ -16,9 +17,9 @@ from trainmark.worker.torch import flops, sequences
 from trainmark.worker.torch.answers import OWN_LOSS
 from trainmark.worker.torch.calling import Calling, callings_of
 from trainmark.worker.torch.libraries import countable_attention
-from trainmark.worker.torch.modes import keeping_buffers, seed_all
+from trainmark.worker.torch.modes import keeping_state, seed_all
 from trainmark.worker.torch.objective import Objective
-from trainmark.worker.torch.probing import Batch, Watch, awake
+from trainmark.worker.torch.probing import Batch, Watch, awake, sparing_memory
 from trainmark.worker.torch.reading import read
 from trainmark.worker.torch.samples import Padding
 
@@ -61,7 +62,7 @@ def try_out(
             _experiment(
                 objective, callings, [x[:2] for x in batch] if spec.network.library else batch
             )
-        with keeping_buffers(objective):
+        with keeping_state(objective) as objective.counters:
             passes = _passes(objective, batches)
     seed_all(spec.run_seed)
     rows, used = len(batch[0]), [set(each.is_sparse) for each in passes]
@@ -87,8 +88,7 @@ def _working(objective: Objective, callings: list[Calling], batch: Batch) -> lis
     for number, calling in enumerate(callings):
         objective.calling = replace(calling, settings=objective.network.settings)
         try:
-            with torch.no_grad():
-                objective.answer(labels, *batch[1:])
+            sparing_memory(partial(objective.answer, labels, *batch[1:]))
         except Exception as error:
             errors.append(error)
         else:

@@ -110,11 +110,11 @@ class TorchWorkload(Workload):
         self.trainer.step.set_rate(rate)
 
     def snapshot(self) -> State:
-        return snapshot(self.model, self.trainer.step, self.place)
+        return snapshot(self.trainer.objective, self.trainer.step, self.place)
 
     def restore(self, state: State) -> None:
         """The timing starts from here."""
-        restore(self.model, self.trainer.step, self.place, state)
+        restore(self.trainer.objective, self.trainer.step, self.place, state)
         self._tokens = self._samples = 0
         self._graphs_before = evidence.compiler_counts()[0]
 
