@@ -12,8 +12,8 @@ import numpy as np
 from trainmark.records.record import Evidence
 from trainmark.worker.observe.contradictions import GRAPHED
 from trainmark.worker.torch import state
-from trainmark.worker.torch.audit import dropout_rates
 from trainmark.worker.torch.devices import Place
+from trainmark.worker.torch.modes import dropout_rates
 from trainmark.worker.torch.techniques import blocks_of
 from trainmark.worker.torch.trainer import Trainer
 
