@@ -231,7 +231,7 @@ def decay_without_biases(shape, classes):
 
 @case()
 def some_weights_in_bfloat16(shape, classes):
-    return compiled(mlp(shape, classes, dtype="bfloat16", trainable=False))
+    return compiled(mlp(shape, classes, dtype="bfloat16"))
 
 
 @case(y=one_hot)

@@ -62,6 +62,11 @@ def two_heads(shape, classes, **compiled):
     return model
 
 
+def autoencoder(shape, classes):
+    (model := _chain(shape, shape[0])).compile(loss="mse")
+    return model
+
+
 def three_logits(shape, classes):
     return _chain(shape, 3)
 

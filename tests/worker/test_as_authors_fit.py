@@ -13,7 +13,8 @@ from trainmark.spec.run import Optimizer
 pytestmark = pytest.mark.slow
 
 PARTS = {
-    "tensorflow": "own_function named_heads head_without_a_loss masked_tagger --loop tuned",
+    "tensorflow": "own_function named_heads head_without_a_loss masked_tagger "
+    "some_weights_in_bfloat16 --loop tuned",
     # Here the FLOPs are checked too, against PyTorch's counter.
     "torch": "smoothed summed dice_of_the_batch regression auxiliary_head regularized saved "
     "loss_only_in_training text_with_mask_zero text_with_a_mask_input frozen_backbone "

@@ -62,7 +62,9 @@ def test_probabilities_score_as_their_logits_do_however_they_came_to_be(workers,
         jobs[name] = job(name, repeat=1, **TWO_CLASSES)
     jobs["two heads"] = job("two_heads", **TWO_CLASSES)
     jobs["two targets"] = job("two_heads", {"loss": ["hinge", "mse"]}, **TWO_CLASSES)
+    jobs["autoencoder"] = job("autoencoder", **TWO_CLASSES)
     ran = workers.finish_all(jobs)
+    assert "which fails on outputs of shape (6,)" in ran["autoencoder"].reason
     assert alike(ran["softmax_unless_training"], ran["plain"])
     assert "gives several outputs. Compile it" in ran["two heads"].reason
     assert "outputs that need different targets" in ran["two targets"].reason

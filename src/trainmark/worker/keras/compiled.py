@@ -54,10 +54,13 @@ class CompiledLoss:
     def takes_logits(self) -> bool | None:
         """Whether two classes part at 0 rather than at 0.5. None if the loss is not Keras's."""
         loss = self.chief.loss
-        function = getattr(loss, "fn", type(loss))
-        if not getattr(function, "__module__", "").startswith("keras."):
+        if not _is_of_keras(loss):
             return None
-        return getattr(loss, "from_logits", "hinge" in function.__name__)
+        return getattr(loss, "from_logits", "hinge" in getattr(loss, "fn", type(loss)).__name__)
+
+
+def _is_of_keras(loss: keras.Loss) -> bool:
+    return getattr(getattr(loss, "fn", loss), "__module__", "").startswith("keras.")
 
 
 def compiled_loss(
@@ -70,13 +73,14 @@ def compiled_loss(
     flat, terms = tree.flatten(outputs), []
     places = tree.pack_sequence_as(compiled._y_pred_build_structure, list(range(len(flat))))
     start = f"Network '{spec.cell.network}' was compiled with"
+    classes = spec.data.classes
     advice = "Let the network's `loss` name a function in its file instead."
     for path, loss, weight, _ in compiled._flat_losses:
         place = reduce(operator.getitem, path, places)
         if loss.reduction in (None, "none") or tree.is_nested(place):
             raise UserError(f"{start} a loss that is not one number for one output. {advice}")
         try:
-            form, reduces_itself = _form_for(loss, targets, as_array(flat[place]))
+            form, reduces_itself = _form_for(loss, targets, as_array(flat[place]), classes)
         except Exception as error:
             raise UserError(
                 f"{start} the loss {loss.name}, which fails on outputs of shape "
@@ -86,7 +90,7 @@ def compiled_loss(
         terms.append(_Term(place, loss, 1.0 if weight is None else weight, form, reduces_itself))
     shapes = {tuple(flat[term.output].shape[1:]) for term in terms}
     has_part_of_targets = targets.ndim > 1 and shapes != {targets.shape[1:]}
-    if len(terms) > 1 and (len(shapes) > 1 or (has_part_of_targets and not spec.data.classes)):
+    if len(terms) > 1 and (len(shapes) > 1 or (has_part_of_targets and not classes)):
         raise UserError(
             f"{start} losses for outputs that need different targets, and '{spec.data.name}' has "
             f"one array of them. {advice}"
@@ -96,7 +100,9 @@ def compiled_loss(
     return CompiledLoss(terms, chief) if chief else None
 
 
-def _form_for(loss: keras.Loss, targets: np.ndarray, outputs: np.ndarray) -> tuple[Form, bool]:
+def _form_for(
+    loss: keras.Loss, targets: np.ndarray, outputs: np.ndarray, classes: int
+) -> tuple[Form, bool]:
     """The labels as they are, or else one-hot or as a column, whichever the loss can read."""
     # With as many rows as classes, labels would broadcast against the outputs.
     rows = next(count for count in range(2, 99) if count not in outputs.shape[1:])
@@ -106,11 +112,14 @@ def _form_for(loss: keras.Loss, targets: np.ndarray, outputs: np.ndarray) -> tup
         pair = (ops.convert_to_tensor(as_array(each), loss.dtype) for each in (given, outputs))
         return as_array(loss.call(*pair))
 
+    if _is_of_keras(loss) and outputs.shape[-1] == 1 and targets.size != outputs.size:
+        raise ValueError("it would compare each output with several targets.")
     form: Form = _as_they_are
     try:
         values(targets)
     except Exception:
-        if targets.dtype.kind not in "iu" or outputs.shape[:-1] != targets.shape:
+        are_labels = targets.dtype.kind in "iu" and (classes or targets.ndim > 1)
+        if not are_labels or outputs.shape != (*targets.shape, classes or outputs.shape[-1]):
             raise
         form = partial(ops.one_hot, num_classes=outputs.shape[-1], dtype="float32")
         hot = np.eye(outputs.shape[-1], dtype=np.float32)[np.zeros_like(targets)]

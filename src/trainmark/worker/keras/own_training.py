@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
+from trainmark.spec.errors import UserError
 from trainmark.spec.run import RunSpec
 from trainmark.worker.keras.models import every_layer
 from trainmark.worker.outcomes import Unsupported
@@ -64,9 +66,26 @@ def replaced_optimizer(spec: RunSpec, model: keras.Model) -> Iterator[str]:
         )
 
 
-def logs_a_running_mean(model: keras.Model, loss: float) -> bool:
-    """A train_step of the model's own may return the loss of its batch instead."""
-    if not own_method(model, "train_step"):
+def logs_a_running_mean(model: keras.Model, loss: float, step: str = "train_step") -> bool:
+    """A step of the model's own may return the loss of its batch instead."""
+    if not own_method(model, step):
         return True
     means = (each for each in model.metrics if isinstance(each, keras.metrics.Mean))
     return any(math.isclose(loss, float(mean.result()), rel_tol=1e-6) for mean in means)
+
+
+def own_test_loss(model: keras.Model, batches: Iterator[Any], sizes: list[int]) -> float:
+    """As the model's own test_step or compute_loss has it."""
+    losses: list[float] = []
+
+    def keep(batch: int, logs: dict[str, float]) -> None:
+        if "loss" not in logs:
+            raise UserError("The model's test_step must return its loss under the key 'loss'.")
+        losses.append(logs["loss"])
+
+    keeper = keras.callbacks.Callback()
+    keeper.on_test_batch_end = keep
+    model.evaluate(batches, steps=len(sizes), verbose=0, callbacks=[keeper])
+    if logs_a_running_mean(model, losses[-1], "test_step"):
+        return losses[-1]
+    return float(np.average(losses, weights=sizes))

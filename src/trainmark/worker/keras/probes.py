@@ -43,7 +43,7 @@ def differentiate(model: keras.Model, loss: Callable[[], Any]) -> None:
     """A forward and a backward pass that have no effect. JAX only traces them."""
     backend = keras.backend.backend()
     library = sys.modules[backend]
-    weights = [ops.convert_to_tensor(variable.value) for variable in model.trainable_variables]
+    weights = [variable.value for variable in model.trainable_variables]
 
     def at(weights: list[Any]) -> Any:
         with without_effect(model, weights):
@@ -55,6 +55,7 @@ def differentiate(model: keras.Model, loss: Callable[[], Any]) -> None:
         with without_effect(model):
             library.autograd.grad(loss(), weights, allow_unused=True)
     else:
+        weights = [library.convert_to_tensor(each) for each in weights]  # one replica's copy
         with library.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights)
             value = at(weights)

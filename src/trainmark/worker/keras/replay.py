@@ -54,6 +54,7 @@ def _weights(task: Task) -> list[np.ndarray]:
 
 def _drift(one: Course, other: Course) -> Drift:
     gaps = np.abs(one[0] - other[0]) / np.maximum(np.abs(one[0]), 1.0)
+    gaps[:, 1] = np.nan_to_num(gaps[:, 1])  # `fit` gives none for a model without a metric
     apart = np.linalg.norm([np.linalg.norm(a - b) for a, b in zip(one[1], other[1], strict=True)])
     moved = np.linalg.norm([np.linalg.norm(update) for update in one[1]])
     sizes = gaps[:, 0].max(), gaps[:, 1].mean(), apart / moved if moved else apart

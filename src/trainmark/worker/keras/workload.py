@@ -21,7 +21,7 @@ from trainmark.worker.keras.engines import start_engine
 from trainmark.worker.keras.engines.base import Engine, Steps
 from trainmark.worker.keras.models import every_layer
 from trainmark.worker.keras.objective import Mean, Objective
-from trainmark.worker.keras.own_training import own_method
+from trainmark.worker.keras.own_training import own_method, own_test_loss
 from trainmark.worker.keras.padding import tokens_a_sample, unmasked, with_padding_marked
 from trainmark.worker.keras.replay import replay_against_fit
 from trainmark.worker.keras.steppers import Stepper, make_stepper
@@ -79,11 +79,12 @@ class KerasWorkload(Workload):
 
     def evaluate(self, windows: list[np.ndarray]) -> Iterator[np.ndarray]:
         self.engine.pool_statistics(self.task)
-        own = own_method(self.task.model, "test_step", "compute_loss")
-        weights = self._metric_weights(windows)
-        for number, totals in enumerate(self._test_totals(self._test_steps, windows)):
-            loss = self._own_test_loss(np.concatenate(windows)[number]) if own else totals[0]
-            yield np.array([loss, totals[1] * (1 if weights is None else weights[number])])
+        samples = (np.concatenate(windows) >= 0).sum(axis=1)
+        totals = self._test_totals(self._test_steps, windows)
+        own, weights = self._own_test_loss(windows), self._metric_weights(windows)
+        for number, (loss, metric) in enumerate(totals):
+            metric *= 1 if weights is None else weights[number]
+            yield np.array([loss if own is None else own * samples[number], metric])
 
     def _test_totals(self, steps: Steps, windows: list[np.ndarray]) -> Iterator[np.ndarray]:
         assert self.test_feed
@@ -101,18 +102,16 @@ class KerasWorkload(Workload):
             self._weights = counted / samples / (counted.sum() / samples.sum())
         return self._weights
 
-    def _own_test_loss(self, indices: np.ndarray) -> float:
-        """Summed over a batch, as the model's own test_step or compute_loss has it."""
-        assert self.test_feed
-        task, (x, y) = self.task, self.test_feed.split.take(indices[indices >= 0])
+    def _own_test_loss(self, windows: list[np.ndarray]) -> float | None:
+        task, feed = self.task, self.test_feed
+        if not (feed and own_method(task.model, "test_step", "compute_loss")):
+            return None
         if task.model.optimizer is None:
             with self.engine.scope():
                 task.compile(jit=False)
-        task.model.reset_metrics()
-        logs = task.model.test_on_batch(as_inputs(x, task.raw_pixels), y, return_dict=True)
-        if "loss" not in logs:
-            raise UserError("The model's test_step must return its loss under the key 'loss'.")
-        return len(y) * float(logs["loss"])
+        rows = [indices[indices >= 0] for indices in np.concatenate(windows)]
+        batches = ((as_inputs(x, task.raw_pixels), y) for x, y in map(feed.split.take, rows))
+        return own_test_loss(task.model, batches, list(map(len, rows)))
 
     def set_learning_rate(self, rate: float) -> None:
         self.task.set_rate(rate)

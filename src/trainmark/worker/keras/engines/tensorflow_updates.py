@@ -18,9 +18,9 @@ def fuse_update(optimizer: keras.Optimizer) -> None:
 
 
 def _if_dense(fused: Callable[..., None], optimizer: Any, gradient: Any, *rest: Any) -> None:
-    """On an embedding's sparse gradient, Keras's update is not that of the dense one."""
-    is_sparse = isinstance(gradient, tf.IndexedSlices)
-    (type(optimizer).update_step if is_sparse else fused)(optimizer, gradient, *rest)
+    """Keras's update of a sparse gradient is another one, and the rates here are float32."""
+    fits = not isinstance(gradient, tf.IndexedSlices) and gradient.dtype == tf.float32
+    (fused if fits else type(optimizer).update_step)(optimizer, gradient, *rest)
 
 
 def _momentum(sgd: keras.Optimizer, gradient: Any, variable: Any, rate: Any) -> None:
