@@ -76,6 +76,8 @@ def each_text(value: Value, change: Callable[[str], str], *, but: type | None = 
     """A copy of plain values or dataclasses, with all their text changed."""
 
     def changed(part: Any) -> Any:
+        if not part:  # as most of a spec is, and each run's spec is hashed
+            return part
         if isinstance(part, str):
             return change(part)
         if isinstance(part, list | tuple):
@@ -83,7 +85,8 @@ def each_text(value: Value, change: Callable[[str], str], *, but: type | None = 
         if isinstance(part, dict):
             return {changed(key): changed(item) for key, item in part.items()}
         if isinstance(part, Cell):
-            return part.moved({axis: changed(part.value(axis)) for axis, _ in part.dotted})
+            levels = {axis: changed(json.loads(text)) for axis, text in part.dotted}
+            return part.moved(levels) if levels else part
         if is_dataclass(part) and not isinstance(part, type) and type(part) is not but:
             return replace(part, **{f.name: changed(getattr(part, f.name)) for f in fields(part)})
         return part
