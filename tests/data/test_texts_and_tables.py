@@ -78,6 +78,12 @@ def test_columns_that_are_not_used_are_named(read):
         ("t.csv", "a,kind\n1,cat\n2,dog\n3,cat\n", {"target": "cat"}, "it has no column 'cat'"),
         ("t.csv", 'a,b\n"So,1\nit,0\n12" disc,1\n', TEXT | {"text": "a"}, "line 2 opens a quote"),
         ("t.txt", "жизнь\nлюди".encode("cp1251"), TEXT, "line 1 is not valid UTF-8"),
+        (
+            "t.csv",
+            'a,b\n"So,1\nit,0\n12",1\nno,0\n',
+            TEXT | {"text": "a", "target": "b"},
+            "line 2 opens a quote",
+        ),
         ("t.txt", b"\x1f\x8b\x08", TEXT, "it is compressed"),
         ("t.jsonl", '{"text": "a"}\n\n{"text": "b}\n', TEXT, "line 3, column 13 is not valid JSON"),
         ("t.jsonl", '{"text": "a"}\n{"prompt": "b"}\n', TEXT, "line 2 has only a prompt"),
@@ -210,6 +216,8 @@ def test_a_thousands_mark_is_told_from_a_decimal_one_or_asked_about(read, rows, 
 def test_a_row_of_totals_is_no_sample_and_a_class_of_that_name_is(read):
     table = "kind,size\ngood,1\naverage,2\ngood,3\naverage,4\n"
     assert read("a.csv", table, target="kind")[0].train_samples == 4
+    words = "word,kind\nnice,1\n#bad,0\nmean,0\n"
+    assert read("w.csv", words, text="word", target="kind", **TEXT)[0].train_samples == 3
     spec, _ = read("b.csv", f"Sizes\n{table}Total,10\n", target="kind")
     assert (spec.train_samples, spec.classes) == (4, 2)
     assert spec.left_out == ("what is above the header on line 2", "line 7 (Total 10)")

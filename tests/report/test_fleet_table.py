@@ -129,6 +129,12 @@ def test_a_card_is_found_within_a_longer_value(form):
     assert verdict(table)["exclude"] == ["n8", "n9"]
 
 
+def test_a_card_that_is_written_in_two_ways_may_be_two_models():
+    table = rows({"n0": 1.2, "n1": 1.2})
+    table = [row | {"gres": f"gpu:a100_{40 if row['ms'] > 110 else 80}:4"} for row in table]
+    assert verdict(table)["exclude"] == []
+
+
 @pytest.mark.parametrize("others", [2, 3, 6, 9])
 @pytest.mark.parametrize("factor", [1.1, 2])
 def test_nodes_that_agree_on_a_second_speed_are_asked_about(others, factor):

@@ -91,6 +91,8 @@ def read_frame(path: Path, entry: Dataset, left_out: list[str]) -> Frame:
     left_out += [f"line {row.line} ({' '.join(row.values).strip()[:30]})" for row in footer]
     table = table.without({row.line for row in footer})
     table.check_rows()
+    if entry.target:
+        _check_no_row_is_swallowed(table, set(table.column(entry.target)))
     width, lines = len(table.headers), pd.Index([row.line for row in table.rows], name="line")
     rows = [row.values[:width] + [""] * (width - len(row.values)) for row in table.rows]
     return Frame(pd.DataFrame(rows, lines, table.headers, object), entry, table.delimiter)
@@ -105,6 +107,23 @@ def _delimited(text: str, entry: Dataset, delimiters: str) -> Table:
     )
 
 
+def _check_no_row_is_swallowed(table: Table, targets: set[str]) -> None:
+    """Two stray quotes can make valid CSV, in which one value holds the rows between them."""
+
+    def is_row(line: str) -> bool:
+        return table.delimiter in line and not targets.isdisjoint(line.split(table.delimiter))
+
+    ends = [row.line - 1 for row in table.rows[1:]]
+    for row, end in zip(table.rows, [*ends, None], strict=True):
+        for value in row.values if end != row.line else ():
+            lines = value.split("\n")
+            if lines[1:] and (all(map(is_row, lines[1:])) or all(map(is_row, lines[:-1]))):
+                raise UserError(
+                    f"line {row.line} opens a quote that runs on over other rows. Close it, or "
+                    "save the table as JSON Lines or Parquet if this is one value."
+                )
+
+
 def _footer(table: Table) -> list[Row]:
     """Totals and remarks under the table. Neither may look like the rows above."""
 
@@ -113,7 +132,13 @@ def _footer(table: Table) -> list[Row]:
         others = [value for value in row.values[place + 1 :] if value]
         column = (other.at(place) for other in above)
         if names_a_summary(label) and others and all(map(looks_numeric, others)):
-            return label not in column  # or else it is a class, such as `average`
+            # `average` may also be a class, or a text that has a class like any other.
+            known = (
+                any(other.at(n) == v for other in above)
+                for n, v in enumerate(row.values)
+                if n > place and v
+            )
+            return label not in column and not all(known)
         if others or looks_numeric(label) or len(table.headers) < 2:
             return False
         after_a_gap = row.line > above[-1].line + 1 and len(above) == above[-1].line - first + 1

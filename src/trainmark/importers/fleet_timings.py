@@ -254,17 +254,20 @@ def _kinds(
         if not different or any(value.startswith(("cuda", "/")) for value in different):
             continue
         named = {value: " ".join(_CARD.findall(value)) for value in different}
+        states_cards = all(named.values())
         is_card_header = bool(re.fullmatch(_CARD_HEADER, plain(header)))
         if is_card_header or re.fullmatch(_KIND_HEADER, plain(header)):
             # A name for each GPU, such as `gpu0` or `n1-3`, is not that of its model.
-            if len(different) > max(most, 1) and not all(named.values()):
+            if len(different) > max(most, 1) and not states_cards:
                 continue
-        elif all(named.values()):
+        elif states_cards:
             # Only the card's name counts, as in `gpu:a100:2` or in a list of a node's features.
             values = [named.get(value, "") for value in values]
+            # `a100_40` and `a100_80` may differ in more than their names.
+            states_cards = len(set(named.values())) == len(named)
         else:
             continue
-        if all(named.values()) or (is_card_header and not all(map(_is_place, different))):
+        if states_cards or (is_card_header and not all(map(_is_place, different))):
             cards.append(values)
         if len(set(values)) > 1:
             kinds[header] = values

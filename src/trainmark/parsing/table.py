@@ -142,7 +142,9 @@ def _has_content(row: Row, names: list[str], *, first: bool) -> bool:
     if len(names) == 1 and not first:  # in a list of texts, any line may be one
         return any(values)
     drawn = not any(value.strip("-=:+") for value in values)
-    comment = len(names) > 1 and row.at(0).startswith("#") and not any(values[1:])
+    # A spreadsheet fills a comment up with empty values, but `#1,` may be a text.
+    sign = "#" if len(values) == 1 else "# "
+    comment = len(names) > 1 and row.at(0).startswith(sign) and not any(values[1:])
     again = len(values) == len(names) > 1 and all(map(str.__eq__, map(plain, values), names))
     return not (drawn or comment or again)
 
@@ -204,7 +206,8 @@ def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
     for values in reader:
         begin, done = done, reader.line_num  # type: ignore[attr-defined]
         written = "".join(rest[begin:done])
-        if '"' in written and not written.startswith("#") and not well_quoted.fullmatch(written):
+        is_comment = written.startswith("# ") and done == begin + 1
+        if '"' in written and not is_comment and not well_quoted.fullmatch(written):
             raise UserError(
                 f"line {start + begin + 1} opens a quote that does not close at the end of its "
                 'value. Put the whole value in quotes, and write "" for each quote within it.'
