@@ -223,6 +223,12 @@ def test_a_row_of_totals_is_no_sample_and_a_class_of_that_name_is(read):
     assert spec.left_out == ("what is above the header on line 2", "line 7 (Total 10)")
 
 
+def test_a_row_is_kept_although_it_equals_a_header_of_numbers(read):
+    assert (
+        read("t.csv", "0,1,2\n0,1,2\n0,-1,2\n5,5,1\n", target="2", classes=0)[0].train_samples == 3
+    )
+
+
 def test_excels_unicode_text_is_a_table(read):
     saved = TABLE.replace(",", "\t").encode("utf-16")
     keys = {"target": "price", "classes": 0}

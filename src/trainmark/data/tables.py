@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -25,9 +25,9 @@ from trainmark.parsing.numbers import (
 from trainmark.parsing.table import (
     Row,
     Table,
+    count_named,
     names_a_summary,
     place_of,
-    places_of,
     read_table,
     refuse_other_formats,
     table_with,
@@ -102,9 +102,7 @@ def _delimited(text: str, entry: Dataset, delimiters: str) -> Table:
     wanted = list(filter(None, (entry.text, entry.target, *entry.inputs)))
     if wanted:
         return table_with(text, wanted, delimiters)
-    return read_table(
-        text, lambda names: sum(bool(places_of(n, names)) for n in TEXT_COLUMNS), 1, delimiters
-    )
+    return read_table(text, partial(count_named, TEXT_COLUMNS), 1, delimiters)
 
 
 def _check_no_row_is_swallowed(table: Table, targets: set[str]) -> None:

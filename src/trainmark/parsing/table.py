@@ -8,6 +8,7 @@ import io
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import takewhile
 from statistics import median_low
 
@@ -84,8 +85,19 @@ def plain(header: str) -> str:
 
 def places_of(name: str, headers: Sequence[str]) -> list[int]:
     """The exact name, or else the name without case and punctuation."""
-    exact, bare = [n for n, header in enumerate(headers) if header == name], plain(name)
-    return exact or [n for n, header in enumerate(headers) if bare and plain(header) == bare]
+    exact, key = [n for n, header in enumerate(headers) if header == name], _key(name)
+    return exact or [n for n, header in enumerate(headers) if _key(header) == key]
+
+
+def count_named(wanted: Sequence[str], headers: Sequence[str]) -> int:
+    keys = set(map(_key, headers))
+    return sum(_key(name) in keys for name in wanted)
+
+
+@lru_cache(maxsize=2**16)
+def _key(name: str) -> str:
+    """In a name with no letter, punctuation counts: -1.5 is not 15."""
+    return plain(name) if any(map(str.isalpha, name)) else name.strip()
 
 
 def place_of(name: str, headers: Sequence[str]) -> int:
@@ -110,9 +122,7 @@ def refuse_other_formats(content: bytes) -> None:
 
 def table_with(text: str, wanted: Sequence[str], delimiters: str = DELIMITERS) -> Table:
     """The table whose header has all these names."""
-    table = read_table(
-        text, lambda names: sum(bool(places_of(n, names)) for n in wanted), len(wanted), delimiters
-    )
+    table = read_table(text, partial(count_named, wanted), len(wanted), delimiters)
     for name in wanted:
         place_of(name, table.headers)
     return table
@@ -130,7 +140,7 @@ def read_table(
     lines = list(io.StringIO(text, newline=None))
     start, delimiter = _find_header(lines, known, least, delimiters)
     header, *body = _rows(lines, start, delimiter)
-    names = [plain(name) for name in header.values]
+    names = [_key(name) for name in header.values]
     rows = [row for row in body if _has_content(row, names, first=row is body[0])]
     unended = None if lines[-1].endswith("\n") else len(lines)
     has_title = any(plain(line) not in ("", "sep") for line in lines[:start])  # Excel's `sep=;`
@@ -145,7 +155,8 @@ def _has_content(row: Row, names: list[str], *, first: bool) -> bool:
     # A spreadsheet fills a comment up with empty values, but `#1,` may be a text.
     sign = "#" if len(values) == 1 else "# "
     comment = len(names) > 1 and row.at(0).startswith(sign) and not any(values[1:])
-    again = len(values) == len(names) > 1 and all(map(str.__eq__, map(plain, values), names))
+    again = len(values) == len(names) > 1 and all(map(str.__eq__, map(_key, values), names))
+    again = again and not all(map(looks_numeric, filter(None, values)))
     return not (drawn or comment or again)
 
 
