@@ -50,7 +50,6 @@ class Fleet:
     groups: list[Group]
     measure: str  # what the numbers are, such as "step_ms"
     is_rate: bool = False  # `times` holds the inverses of the numbers
-    models_known: bool = False  # whether a group surely holds only one GPU model
     least_runs: int = 1  # before a unit may be named
     missing: list[Missing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
