@@ -7,6 +7,7 @@ the weights and the test scores must agree. Under PyTorch, so must the FLOPs, wi
 """
 
 import argparse
+import copy
 import tempfile
 import time
 import traceback
@@ -48,12 +49,12 @@ def dataset(kind: str, root: Path) -> Dataset:
     return Dataset(path=str(path))
 
 
-def gaps(name: str, cell: Cell, shape: Shape, root: Path) -> Iterator[tuple[str, float, float]]:
+def gaps(name: str, cell: Cell, engine: Any, root: Path) -> Iterator[tuple[str, float, float]]:
     """What was compared, how far apart it was, and how far it may be."""
     import keras
 
     from benchmarks import keras_models
-    from trainmark.worker.keras.workload import start
+    from trainmark.worker.keras.workload import KerasWorkload
 
     case = keras_models.CASES[name]
     entry = dataset(case.data, root)
@@ -70,9 +71,9 @@ def gaps(name: str, cell: Cell, shape: Shape, root: Path) -> Iterator[tuple[str,
         network = NetworkSpec(application="MobileNet", args=args)
         # Such a deep network on so few samples would make rounding grow at a usual rate.
         optimizer, theirs.optimizer.learning_rate = Optimizer("sgd", 1e-9, 0.9), 1e-9
-    spec = RunSpec(cell, shape, data, Training(optimizer, steps=STEPS), network)
+    spec = RunSpec(cell, engine.shape, data, Training(optimizer, steps=STEPS), network)
     folder = datasets.prepare(case.data, entry, root)
-    ours = start(Job(spec, str(folder), str(root / "run"), source=str(source)), 1)
+    ours = KerasWorkload(Job(spec, str(folder), str(root / "run"), source=str(source)), engine)
     ours.load()
     x, y, x_test, y_test = (
         np.load(folder / f"{part}_{split}.npy") for split in ("train", "test") for part in "xy"
@@ -123,14 +124,16 @@ def main() -> int:
     from benchmarks.keras_models import CASES
     from trainmark.worker.keras.engines import start_engine
 
-    # TensorFlow's devices must be set up before the first reference model is made.
-    start_engine(Job(RunSpec(Cell("own", "cpu", BATCH, **axes), shape, None, None), "", ""), 1)
+    # One for all, since two of TensorFlow's strategies in a process mix up their collectives.
+    engine = start_engine(
+        Job(RunSpec(Cell("own", "cpu", BATCH, **axes), shape, None, None), "", ""), 1
+    )
     with tempfile.TemporaryDirectory() as root:
         for name in given.cases or CASES:
             for loop in (each for each in CASES[name].loops if given.loop in (None, each)):
                 cell = Cell("own", "cpu", BATCH, loop=loop, **axes)
                 try:
-                    found = list(gaps(name, cell, shape, Path(root)))
+                    found = list(gaps(name, cell, copy.copy(engine), Path(root)))
                 except Exception:
                     traceback.print_exc(limit=-6)
                     found = [("failed", 1.0, 0.0)]

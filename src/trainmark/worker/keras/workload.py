@@ -69,8 +69,17 @@ class KerasWorkload(Workload):
         self.has_metric = task.in_testing.metric is not None
         self.metric_name = task.in_testing.metric_name
         self.recurrent = any(isinstance(part, keras.layers.RNN) for part in every_layer(task.model))
-        self._test_steps = self.engine.test_steps(task)
-        self._weights: np.ndarray | None = None
+        self._test_steps = self._counting_steps = self.engine.test_steps(task)
+        self._share_counted: float | None = 1.0
+        loss, metric = task.in_testing.loss, task.in_testing.metric
+        if task.masks_outputs and isinstance(metric, Mean):
+            # Each time step that is not masked must count the same, whichever batch it is in.
+            scores = lambda *pair: metric(*pair) * metric.share_counted(*pair), metric.share_counted
+            self._test_steps, self._counting_steps = (
+                self.engine.test_steps(replace(task, in_testing=Objective(loss, score)))
+                for score in scores
+            )
+            self._share_counted = None
 
     def train(self, windows: list[np.ndarray], on_window: OnWindow, clock: Clock) -> None:
         self.feed.waited_s = 0.0
@@ -80,27 +89,18 @@ class KerasWorkload(Workload):
     def evaluate(self, windows: list[np.ndarray]) -> Iterator[np.ndarray]:
         self.engine.pool_statistics(self.task)
         samples = (np.concatenate(windows) >= 0).sum(axis=1)
-        totals = self._test_totals(self._test_steps, windows)
-        own, weights = self._own_test_loss(windows), self._metric_weights(windows)
-        for number, (loss, metric) in enumerate(totals):
-            metric *= 1 if weights is None else weights[number]
-            yield np.array([loss if own is None else own * samples[number], metric])
+        if self._share_counted is None:
+            counted = sum(totals[1] for totals in self._test_totals(self._counting_steps, windows))
+            self._share_counted = counted / samples.sum()
+        own = self._own_test_loss(windows)
+        for number, (loss, metric) in enumerate(self._test_totals(self._test_steps, windows)):
+            total = loss if own is None else own * samples[number]
+            yield np.array([total, metric / self._share_counted])
 
     def _test_totals(self, steps: Steps, windows: list[np.ndarray]) -> Iterator[np.ndarray]:
         assert self.test_feed
         for piece in self.test_feed.pieces(windows):
             yield from self.engine.fetch([steps(piece.data, piece.indices)])
-
-    def _metric_weights(self, windows: list[np.ndarray]) -> np.ndarray | None:
-        """Of each test batch, so that every time step that is not masked counts the same."""
-        task, objective = self.task, self.task.in_testing
-        if task.masks_outputs and isinstance(objective.metric, Mean) and self._weights is None:
-            counting = Objective(objective.loss, objective.metric.share_counted)
-            steps = self.engine.test_steps(replace(task, in_testing=counting))
-            counted = np.array(list(self._test_totals(steps, windows)))[:, 1]
-            samples = (np.concatenate(windows) >= 0).sum(axis=1)
-            self._weights = counted / samples / (counted.sum() / samples.sum())
-        return self._weights
 
     def _own_test_loss(self, windows: list[np.ndarray]) -> float | None:
         task, feed = self.task, self.test_feed
