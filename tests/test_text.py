@@ -27,7 +27,7 @@ def test_a_byte_order_mark_says_the_encoding(text, encoding, stated):
     ],
 )
 def test_another_encoding_is_refused_at_its_line_until_it_is_stated(text, encoding):
-    with pytest.raises(UserError, match=r"line 2 is not valid UTF-8 .*`encoding: cp1252`"):
+    with pytest.raises(UserError, match=r"line 2 is not valid UTF-8 .*`encoding:`"):
         decode_text(text.encode(encoding), option="encoding:")
     assert decode_text(text.encode(encoding), encoding) == text
 

@@ -13,6 +13,7 @@ _MARKED = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_CODE_PAGES = "cp1252 for Western European text, cp1251 for Cyrillic or gbk for Chinese"
 _INVISIBLE = re.compile("[\ufeff\u200b]")
 
 
@@ -25,7 +26,7 @@ def decode_text(content: bytes, encoding: str | None = None, option: str | None 
     except UnicodeDecodeError as error:
         before = content[: error.start].decode(encoding, "replace")
         problem = f"is not valid {encoding.upper()} (byte 0x{content[error.start]:02X})"
-        raise _refusal(before, problem, option and f"{option} cp1252") from error
+        raise _refusal(before, problem, option, _CODE_PAGES) from error
     except (LookupError, ValueError) as error:
         raise UserError(
             f"{option} {encoding} is not an encoding of text. Use a name such as utf-8, cp1252, "
@@ -34,11 +35,11 @@ def decode_text(content: bytes, encoding: str | None = None, option: str | None 
     # UTF-16 without its mark is often valid UTF-8, with a zero beside each Latin letter.
     if (zero := text.find("\x00")) >= 0:
         problem = "has a zero byte, as UTF-16 and damaged files do"
-        raise _refusal(text[:zero], problem, option and f"{option} utf-16-le")
+        raise _refusal(text[:zero], problem, option, "utf-16-le")
     return _INVISIBLE.sub("", text)
 
 
-def _refusal(before: str, problem: str, example: str | None) -> UserError:
+def _refusal(before: str, problem: str, option: str | None, names: str) -> UserError:
     line = 1 + before.count("\n") + before.count("\r") - before.count("\r\n")
-    other = f", or state its encoding, as in `{example}`" if example else ""
+    other = f", or name its encoding with `{option}`, such as {names}" if option else ""
     return UserError(f"line {line} {problem}. Correct it and save the file as UTF-8{other}.")

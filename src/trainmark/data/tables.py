@@ -220,7 +220,7 @@ def numbers_in(frame: Frame, column: Column) -> Array:
         if (doubtful := texts.str.fullmatch(f"-?{TWO_READINGS}")).any():
             usual &= ~doubtful | texts.str.contains(frame.mark or "?", regex=False)
         read = pd.to_numeric(texts.str.replace(",", ".").where(usual)).to_numpy(float, copy=True)
-        for code in np.flatnonzero(~usual):
+        for code in np.flatnonzero(~usual).tolist():
             try:
                 number = parse_number(different[code], frame.mark)
             except TwoReadings as error:
