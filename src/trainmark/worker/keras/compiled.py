@@ -139,8 +139,11 @@ def compiled_metrics(
     form = loss.chief.form if loss else _as_they_are
     for metric in _metrics_by_output(model, form(targets), outputs)[loss.main if loss else 0]:
         if isinstance(metric, keras.metrics.MeanMetricWrapper):
-            function = partial(metric._fn, **metric._fn_kwargs)
-            yield metric.name, lambda y, out, function=function: function(form(y), out)
+            yield metric.name, partial(_of_metric, metric, form)
+
+
+def _of_metric(metric: keras.Metric, form: Form, targets: Any, outputs: Any) -> Any:
+    return metric._fn(form(targets), outputs, **metric._fn_kwargs)
 
 
 def _metrics_by_output(model: keras.Model, targets: Any, outputs: Any) -> list[list[Any]]:
@@ -179,7 +182,9 @@ class _WholeMetric(CompileMetrics):
     def __init__(self, metric: Score) -> None:
         super().__init__(None, None)
         lists = [MetricsList([keras.metrics.Mean(name="score")])]
-        vars(self).update(_score=metric, _flat_metrics=lists, _flat_weighted_metrics=[], built=True)
+        self.__dict__.update(
+            _score=metric, _flat_metrics=lists, _flat_weighted_metrics=[], built=True
+        )
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         self.metrics[0].update_state(self._score(y_true, y_pred))

@@ -76,7 +76,7 @@ def _application(name: str, spec: RunSpec, pixels: bool) -> Network:
         spec.data.input_shape,
         spec.data.classes,
     )
-    args = {
+    args: dict[str, Any] = {
         "weights": None,
         "input_shape": shape,
         "classes": classes,
