@@ -72,7 +72,7 @@ class _Reader:
         if not (has_own_loss or is_scored):
             raise Unscorable(self._why_unscorable(outputs))
         known = None if has_own_loss else frozenset(p for p in found if found[p].requires_grad)
-        parts = Parts(main, () if has_own_loss else tuple(heads), tuple(terms), has_own_loss, known)  # type: ignore[arg-type]
+        parts = Parts(main, () if has_own_loss else tuple(heads), tuple(terms), has_own_loss, known)
         nearest = [] if outputs is None else answers.parameters_behind(outputs)[:2]
         outputs = None if outputs is None else outputs.detach()
         del found, numbers, arrays  # and with them the graph

@@ -9,7 +9,7 @@ from trainmark.worker.torch.calling import Calling, Tensor
 from trainmark.worker.torch.modes import on_training_paths
 from trainmark.worker.torch.objective import Objective
 from trainmark.worker.torch.probing import Batch, Watch, answered, distance
-from trainmark.worker.torch.samples import IGNORED
+from trainmark.worker.torch.samples import IGNORED, Padding
 
 # Of the change at the changed tokens. Experts that get other tokens round otherwise.
 _ROUNDING, _COARSE_ROUNDING = 1e-4, 0.03
@@ -45,10 +45,20 @@ def best_masking(objective: Objective, callings: list[Calling], batch: Batch) ->
     return best
 
 
+def filled(batch: Batch, padding: Padding | None) -> Batch:
+    """Of a language model, with every token labelled, however short its first texts are."""
+    _, x, *_ = batch = [each.clone() for each in batch]
+    if padding:
+        batch[1 + padding.array][:] = 1 - padding.marked_by
+        if x.shape[1] > 4:  # a mask without any padding may be passed over
+            batch[1 + padding.array][:, -1] = padding.marked_by
+    return [x, *batch[1:]]
+
+
 def learn_the_ignored_label(objective: Objective, batch: Batch) -> None:
-    """nanoGPT's loss, for one, skips -1. The tokens stand in for the labels, as none is skipped."""
+    """nanoGPT's loss, for one, skips -1."""
     with Watch() as watch:
-        answered(objective, [batch[1], *batch[1:]])
+        answered(objective, batch)
     objective.ignored = IGNORED if watch.ignored is None else watch.ignored
 
 
@@ -69,22 +79,21 @@ def shifts_its_labels(objective: Objective, batch: Batch) -> bool:
 
 def sees_its_own_token(objective: Objective, batch: Batch) -> bool:
     """False if the model moves its input by itself. One that sees further is refused."""
-    real = (batch[0] != IGNORED).cumsum(1)
-    row = int(real[:, -1].argmax())
-    middle = max(1, int((real[row] <= real[row, -1] // 2).sum()))
+    length = batch[1].shape[1]
+    starts = range(max(1, length // 2), min(length // 2 + 2, length))
     tests = objective.in_a_test and objective.in_a_test.parts.outputs is not None
     modes = [True] if tests and objective.spec.network.library else [False, True][: 1 + bool(tests)]
-    sees = False
+    sees = not starts
     for is_a_test in modes:
         objective.eval()
         with nullcontext() if is_a_test else on_training_paths(objective.model):
-            for start in range(middle, min(middle + 2, batch[1].shape[1])):
-                sees |= _sees_token(objective, batch, row, start, is_a_test)
+            for start in starts:
+                sees |= _sees_token(objective, batch, start, is_a_test)
     objective.train()
     return sees
 
 
-def _sees_token(objective: Objective, batch: Batch, row: int, start: int, is_a_test: bool) -> bool:
+def _sees_token(objective: Objective, batch: Batch, start: int, is_a_test: bool) -> bool:
     labels, x, *more = batch
     reading = objective.in_a_test if is_a_test else objective.in_training
     path, watch = reading and reading.parts.outputs, Watch()
@@ -99,9 +108,9 @@ def _sees_token(objective: Objective, batch: Batch, row: int, start: int, is_a_t
                 "so that it can be tested to see no later token."
             )
         given = watch.logits.movedim(1, -1) if path is None else found[path]  # type: ignore[index]
-        return given.reshape(len(x), -1, given.shape[-1])[row].clone()
+        return given.reshape(len(x), -1, given.shape[-1])[0].detach().clone()
 
-    plain, changed = logits(x), logits(_changed(x, slice(row, row + 1), slice(start, None)))
+    plain, changed = logits(x), logits(_changed(x, slice(1), slice(start, None)))
     if len(plain) <= start:
         return True
     is_coarse = objective.spec.cell.precision == "tf32" or objective.half_type is not None

@@ -111,8 +111,10 @@ def _in_full_precision(objective: Objective) -> Iterator[None]:
 def _experiment(objective: Objective, callings: list[Calling], batch: Batch) -> None:
     network = objective.spec.network
     objective.train()
-    if network.task != "classification" and objective.calling.labels and not network.library:
-        sequences.learn_the_ignored_label(objective, batch)
+    if network.task != "classification":
+        batch = sequences.filled(batch, objective.calling.padding)
+        if objective.calling.labels and not network.library:
+            sequences.learn_the_ignored_label(objective, batch)
     if objective.calling.gives_mask and len(callings) > 1:
         objective.calling = sequences.best_masking(objective, callings, batch)
     read(objective, batch)
