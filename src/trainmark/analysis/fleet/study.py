@@ -18,6 +18,7 @@ from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns, load_results
 from trainmark.analysis.run import Run, known, positive
+from trainmark.spec.cell import Kind
 from trainmark.spec.errors import UserError
 from trainmark.spec.paths import StudyFolder
 
@@ -92,7 +93,7 @@ def _place(row: CellRuns) -> tuple[str, Part] | None:
     return replace(row.cell, device=unit.of).name, part
 
 
-def _hardware(part: Part, run: Run, on_node: Mapping[tuple[str, str], list[str | None]]) -> str:
+def _hardware(part: Part, run: Run, on_node: Mapping[tuple[str, Kind], list[str | None]]) -> str:
     """A record names only its first card, and work on several goes at the pace of the slowest."""
     shape, machine = run.record.spec.shape, run.record.machine
     nodes = () if part.kind == "gpu" else part.nodes
