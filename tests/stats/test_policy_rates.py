@@ -66,7 +66,7 @@ def test_a_search_keeps_the_best_even_of_cells_that_are_all_but_equal():
 def test_one_stall_does_not_put_a_cell_out_of_the_race():
     scores = np.random.default_rng(0).normal(0, 0.003, (30, 3))
     scores[0, 1] -= 0.15
-    scores[1] -= 0.1
+    scores[1] -= 0.2
     standing = race.standing(scores, 0.02)
     assert 0 in standing.racing
     assert 1 not in standing.tied

@@ -22,7 +22,7 @@ LOOKS = (1, 2, 3, 4, 6, 8, 11, 15, 22, 33, 50, 75, 110)
 _NEAR = math.log(1.25)
 _FEWEST_NEAR = 6
 _NOISIER = 2  # times the pooled variance
-# One run could be that of a noisy cell, so it shows a cell to be worse only from this far behind.
+# A few runs could be those of a noisy cell that looks quiet, unless it is this far behind.
 _FAR = math.log(1.5)
 
 
@@ -95,7 +95,8 @@ def standing(scores: np.ndarray, resolution: float) -> Standing:
     # The pool says little about a pair that is much noisier.
     freedoms = np.where(own > _NOISIER * 2 * variance, np.minimum(rounds + 1, freedom), freedom)
     wide = margin(_WORSE_ERROR, len(cells) * len(rivals), freedoms)
-    wide = np.where(rounds == 1, np.maximum(wide, _FAR), wide)
+    wary = margin(_WORSE_ERROR, len(cells) * len(rivals), 1 + 2 * (rounds - 1) ** 2)
+    wide = np.maximum(wide, np.minimum(wary, _FAR))
     is_tied = lead + wide >= 0
     same = cells[rivals[is_tied & (np.abs(lead) + wide <= math.log1p(resolution))]]
     # One that is all but shown to be worse runs on until it is, which seldom takes long.
