@@ -10,7 +10,7 @@ from trainmark.networks.native.parts import in_keras_layout
 from trainmark.records.record import Fingerprint, Nudged
 from trainmark.worker.observe import fingerprint
 from trainmark.worker.torch import state
-from trainmark.worker.torch.modes import dropout_rates, without_dropout  # noqa: F401
+from trainmark.worker.torch.modes import without_dropout
 from trainmark.worker.torch.trainer import Trainer
 from trainmark.worker.workload import State
 
