@@ -84,8 +84,8 @@ Network:
   source: "`FILE.py:FUNCTION`, `MODULE:FUNCTION`, `FILE.keras`, `keras.applications.NAME` or a
     built-in network."
   args: Keyword arguments for the function or the library, or values for a command's placeholders.
-  loss: [cross-entropy, "A function in the same file, or a Keras function's name."]
-  metric: [accuracy, "A function in the same file, or a Keras function's name."]
+  loss: [the model's own or else cross-entropy, "A function in the same file, or a Keras function's name."]
+  metric: [accuracy or else a compiled metric, "A function in the same file, or a Keras function's name."]
   files: More files, folders or patterns that the network depends on. An edit to one makes new runs,
     and containers can read them.
   pixels:
@@ -133,7 +133,8 @@ StudyConfig:
   figures: [from the grid, "Which axis goes where in the [figures](#figures)."]
   interleave: The runs of a round [take turns](../docs/method.md#taking-turns), which cancels most of
     the machine's drift.
-  resolution: "The smallest relative difference that matters, for `repeats: auto` and `search`."
+  resolution: The smallest relative difference that matters. Settings tie only if they are shown to
+    be within it.
   budget_minutes: The time that the study's runs may take in all.
   search: "[Finds the best cell](../docs/best-setting.md) by this measure."
 

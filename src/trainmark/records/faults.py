@@ -59,11 +59,12 @@ def _took_costly_turns(record: Record, _: Code) -> bool:
 
 
 def _is_a_users_module(record: Record, _: Code) -> bool:
-    return (
-        record.spec.cell.framework == "torch"
-        and record.spec.network.native
-        and record.spec.network.is_the_users
-    )
+    network = record.spec.network
+    if network.library not in ("timm", "torchvision"):
+        return network.native and network.is_the_users
+    has_more_heads = re.search("googlenet|inception", network.model or "") is not None
+    decayed_norms = network.library == "timm" and record.spec.training.optimizer.weight_decay > 0
+    return network.pretrained or has_more_heads or decayed_norms
 
 
 def _is_an_unusual_keras_model(record: Record, code: Code) -> bool:
@@ -119,16 +120,8 @@ FAULTS = (
     Fault(1, "counted the cost of taking turns as this run's", _took_costly_turns),
     Fault(1, "may have trained this module otherwise than its author would", _is_a_users_module),
     Fault(1, "may have trained this model otherwise than Keras would", _is_an_unusual_keras_model),
-    Fault(
-        1,
-        "misread the time or the memory of its compiled step",
-        _compiled_by_pytorch,
-    ),
+    Fault(1, "misread the time or the memory of its compiled step", _compiled_by_pytorch),
     Fault(1, "stalled the GPU with each copy of its streamed data", _streamed_to_a_gpu),
     Fault(1, "copied the dataset to the GPU at each step", _copied_the_dataset),
-    Fault(
-        1,
-        "ran it through Keras, or on more threads than were asked for",
-        _ran_pytorch_through_keras,
-    ),
+    Fault(1, "ran it through Keras, or on too many threads", _ran_pytorch_through_keras),
 )
