@@ -9,7 +9,7 @@ CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),1,0)
 EXTRAS ?=
 ARGS ?=
 
-UV_VERSION := 0.13.15
+UV_VERSION := $(shell grep -A1 '^name = "uv"' uv.lock | tail -n1 | cut -d'"' -f2)
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -17,8 +17,10 @@ ifeq ($(CUDA),1)
 TENSORFLOW := --extra cuda
 OTHER_TENSORFLOW := tensorflow_cpu
 else ifeq ($(shell uname -sm),Linux x86_64)
-TENSORFLOW := --group tensorflow-cpu --no-install-package tensorflow
+TENSORFLOW := --extra tensorflow --group tensorflow-cpu --no-install-package tensorflow
 OTHER_TENSORFLOW := tensorflow
+else
+TENSORFLOW := --extra tensorflow
 endif
 
 .PHONY: run setup test test-slow test-cluster lint format locks bench
@@ -63,7 +65,7 @@ format: setup
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/snakefmt Snakefile workflow/rules
-	$(BIN)/python -m trainmark.workflow.reference >config/README.md
+	$(BIN)/python -m trainmark.workflow.schema >config/README.md
 
 locks: $(BIN)/uv
 	$(BIN)/uv lock

@@ -13,8 +13,8 @@ import msgspec
 
 from benchmarks.harness import Bench, job_file, python
 from trainmark.analysis.audit import TOLERANCES, judge
+from trainmark.job import Job
 from trainmark.records.record import Fingerprint
-from trainmark.spec.job import Job
 
 IMAGES = {"shape": [32, 32, 3], "dtype": "uint8", "train_samples": 4096}
 DATA = {

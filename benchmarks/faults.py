@@ -24,9 +24,9 @@ from pathlib import Path
 
 import psutil
 
-from trainmark.records.read import current, read_shelf
+from trainmark.paths import ASSETS, StudyFolder
+from trainmark.records.read import current, read_records
 from trainmark.records.record import UNFINISHED, Record
-from trainmark.spec.paths import ASSETS, StudyFolder
 
 SCRIPTS = {"worker": "scripts/train.py", "launcher": "scripts/launch.py"}
 VICTIMS = ("worker", "launcher", "snakemake", "everything")
@@ -104,9 +104,9 @@ class Campaign:
         return self.invocations[-1]
 
     def measured(self) -> list[Record]:
-        shelf = read_shelf(self.study)
-        require(not shelf.problems, f"damaged records: {shelf.problems}")
-        records = [record for stored in shelf.records.values() for record in current(stored)]
+        on_disk = read_records(self.study)
+        require(not on_disk.problems, f"damaged records: {on_disk.problems}")
+        records = [record for stored in on_disk.records.values() for record in current(stored)]
         return [record for record in records if record.status not in UNFINISHED]
 
     def run_undisturbed(self) -> None:

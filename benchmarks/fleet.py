@@ -9,9 +9,9 @@ import numpy as np
 from scipy.stats import binomtest
 
 from benchmarks.harness import Bench, python, show
-from trainmark.analysis.fleet.check import Checked, check_fleet
-from trainmark.analysis.fleet.measured import Fleet, Group, Measured, Part
 from trainmark.stats.fleet import judge, suspects
+from trainmark.tools.fleet.check import Checked, check_fleet
+from trainmark.tools.fleet.timings import Fleet, Group, Measured, Part
 
 GPUS, A_NODE, THRESHOLD = 1000, 4, 5.0
 TRIALS_A_ROUND = 100

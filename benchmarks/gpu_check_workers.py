@@ -15,10 +15,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.gpu_check_paths import SOURCES, Record, Trial
+from trainmark.job import Job
 from trainmark.launch.runtimes.host import empty_caches
+from trainmark.paths import RunFolder, StudyFolder
 from trainmark.spec.files import write_atomically
-from trainmark.spec.job import Job
-from trainmark.spec.paths import RunFolder, StudyFolder
 from trainmark.spec.run import DataSpec, RunSpec
 
 _LOOK_EVERY_S = 0.5

@@ -13,13 +13,15 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Bench, ratio, show
-from trainmark.cli.importing import import_files
+from trainmark.analysis.load import load_results
+from trainmark.paths import StudyFolder
 from trainmark.records.record import Machine, Record, Timing, new_id
 from trainmark.records.write import store
-from trainmark.report.compare import run_compare
 from trainmark.spec.cell import Cell
-from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import DataSpec, RunSpec, Shape, Training
+from trainmark.tools.compare.comparison import compare
+from trainmark.tools.compare.view import print_text
+from trainmark.tools.imports.store import import_files
 
 AXES = ["network=mlp", "device=gpu", "batch=32"]
 Work = Callable[[], object]
@@ -112,4 +114,4 @@ def _compare(place: Callable[[int], tuple[int, str, int]], root: Path, runs: int
                 timing=Timing(window_steps=[10] * 9, window_s=[0.1 + number % 7 / 1000] * 9),
             )
             store(folder, record)
-    return partial(run_compare, *folders, 5.0, False)
+    return lambda: print_text(compare(*map(load_results, folders), 5.0))

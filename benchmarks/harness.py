@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainmark.data import datasets
+from trainmark.job import Job
+from trainmark.paths import ASSETS, RunFolder
 from trainmark.plan.resolve import resolve_studies
 from trainmark.records.read import read_record
 from trainmark.records.record import Record, new_id
 from trainmark.spec.files import write_atomically
-from trainmark.spec.job import Job
-from trainmark.spec.paths import ASSETS, RunFolder
 from trainmark.stats.intervals import Estimate, geometric_mean, paired_ratio
 from trainmark.study.config import Config
 from trainmark.study.study import Study

@@ -11,10 +11,10 @@ import numpy as np
 
 from benchmarks.fleet import show_share
 from benchmarks.harness import Bench, python, show, worker
+from trainmark.paths import StudyFolder
 from trainmark.records.record import Record, new_id
 from trainmark.records.write import to_json
-from trainmark.spec.paths import StudyFolder
-from trainmark.stats.change_points import Course, find_changes
+from trainmark.tools.history.change_points import Trend, find_changes
 
 FOLDERS, RUNS, TRIALS = 30, 3, 1000
 YEAR, BATCHES = 365, (8, 16, 32, 64, 128, 256, 512, 750)
@@ -33,19 +33,19 @@ def run(bench: Bench) -> None:
 
 
 def _error_rates(random: np.random.Generator, between: float, within: float) -> None:
-    def course(truth: np.ndarray) -> Course:
+    def trend(truth: np.ndarray) -> Trend:
         noise = random.normal(0, between, (FOLDERS, 1)) + random.normal(0, within, (FOLDERS, RUNS))
         return find_changes((truth[:, None] * np.exp(noise)).tolist())
 
     # Any change that is reported counts here, even one below the threshold or for the better.
-    unchanged = (course(np.ones(FOLDERS)) for _ in range(TRIALS))
+    unchanged = (trend(np.ones(FOLDERS)) for _ in range(TRIALS))
     show_share("unchanged, any change found", [bool(c.steps or c.drift) for c in unchanged], 0.05)
     dated = []
     for at in random.integers(3, FOLDERS - 2, TRIALS):
-        steps = course(np.where(np.arange(FOLDERS) >= at, 1.05, 1)).steps
+        steps = trend(np.where(np.arange(FOLDERS) >= at, 1.05, 1)).steps
         dated.append(any(abs(step.at - at) <= 1 for step in steps))
     show_share("a 5% step is dated to within one folder", dated)
-    drifting = (course(np.linspace(1, 1.1, FOLDERS)) for _ in range(TRIALS))
+    drifting = (trend(np.linspace(1, 1.1, FOLDERS)) for _ in range(TRIALS))
     show_share("a 10% drift is told from a step", [bool(c.drift and not c.steps) for c in drifting])
 
 

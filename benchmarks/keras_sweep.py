@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 
 from trainmark.data import datasets
+from trainmark.job import Job
 from trainmark.sections import Dataset
 from trainmark.spec.cell import Cell
-from trainmark.spec.job import Job
 from trainmark.spec.run import NetworkSpec, Optimizer, RunSpec, Shape, Training
 from trainmark.worker import process
 

@@ -8,7 +8,7 @@ from typing import Any
 from scipy.stats import ttest_rel
 
 from benchmarks.harness import Bench, python, ratio, show
-from trainmark.records.read import read_shelf
+from trainmark.records.read import read_records
 from trainmark.study.yaml_file import read_yaml
 
 RUNS = 4
@@ -42,7 +42,7 @@ def _seconds_a_run(bench: Bench, keys: dict[str, Any]) -> float:
     grid = {"network": "mlp", "device": "cpu", "batch": 32}
     study = bench.configure({"grid": grid, "epochs": 1, "repeats": RUNS}, **keys)
     bench.snakemake()
-    [records] = read_shelf(study.folder).records.values()
+    [records] = read_records(study.folder).records.values()
     gaps = []
     for one, following in pairwise(records):
         starts = [datetime.fromisoformat(str(record.started_at)) for record in (one, following)]

@@ -16,9 +16,9 @@ from trainmark.analysis.run import measure
 from trainmark.analysis.summary import Summary, summarise
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import History, Machine, Record, Timing
-from trainmark.reproduce.verdict import DIFFERS, check
 from trainmark.spec.cell import Cell
 from trainmark.spec.run import DataSpec, RunSpec, Shape, Training
+from trainmark.tools.reproduce.verdict import DIFFERS, check
 
 DATA = DataSpec("made-up", "0" * 64, (8,), 2, 3200, 100)
 SPEED_NOISE, LOSS_NOISE, EPOCHS = 0.02, 0.05, 3

@@ -1,7 +1,9 @@
 """Does `trainmark compare` flag a network that was made to do twice the work?"""
 
 from benchmarks.harness import Bench
-from trainmark.report.compare import run_compare
+from trainmark.analysis.load import load_results
+from trainmark.tools.compare.comparison import compare
+from trainmark.tools.compare.view import print_text
 
 NETWORK = """
 import keras
@@ -24,5 +26,6 @@ def run(bench: Bench) -> None:
         )
         bench.snakemake()
         folders.append(study.folder)
-    status = run_compare(*folders, threshold_percent=5.0, as_json=False)
+    print_text(comparison := compare(*map(load_results, folders), 5.0))
+    status = comparison.exit_status
     print(f"  exit status {status}; a regression is 1: {'met' if status == 1 else 'not met'}")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.harness import BASELINES, Bench, job_file, show, worker
 from benchmarks.turns import Contender, Round, take_turns, turn_ratio
-from trainmark.spec.job import Job
+from trainmark.job import Job
 
 SGD = {"name": "sgd", "learning_rate": 0.01, "momentum": 0.9}
 MATMUL_SIZE = 2048

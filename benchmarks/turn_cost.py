@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Bench, job_file, python, show
+from trainmark.job import Job
 from trainmark.records.record import Timing
-from trainmark.spec.job import Job
 from trainmark.spec.world import World
 from trainmark.worker import process
 
@@ -55,7 +55,7 @@ def _warm(job: Job):
     spec, threads = job.spec, process.thread_count(None)
     start = process.start_framework if spec.workload == "keras" else process.start_pytorch
     start(spec.cell, spec.shape, threads)
-    from trainmark.worker.loop import sample_order
+    from trainmark.worker.training import sample_order
     from trainmark.worker.workload import start_workload
 
     workload, order = start_workload(job, threads), sample_order(spec, 0)[:8]
@@ -82,19 +82,21 @@ def _both_ways(job: Job, rival_file: str) -> float:
         text=True,
     )
     workload, step_s, _ = _warm(job)
-    from trainmark.worker import turns
-    from trainmark.worker.loop import TrainingLoop
+    from trainmark.worker.pacer import Pacer
     from trainmark.worker.progress import Progress
+    from trainmark.worker.timer import Timer
+    from trainmark.worker.training import Training
 
     def await_rival() -> None:
         next(line for line in rival.stdout if line == "ready\n")
 
-    def rivals_turn(*_: object) -> None:
+    def rivals_turn(*_: object) -> bool:
         print(file=rival.stdin, flush=True)
         await_rival()
+        return True
 
     await_rival()
-    turns._ask = rivals_turn
+    Pacer._ask = rivals_turn
     spec = replace(
         job.spec,
         training=replace(job.spec.training, epochs=None, seconds=SPELL_S),
@@ -106,7 +108,8 @@ def _both_ways(job: Job, rival_file: str) -> float:
             workload.restore(initial)
             spell = replace(job, spec=spec, interleaved=in_turns, takes_turns=in_turns)
             progress = Progress(None, None, timings[in_turns])
-            TrainingLoop(spell, workload, progress, step_s, World()).run()
+            timer = Timer(spell, workload, Pacer(spell, workload, World()), progress, step_s)
+            Training(timer, progress, World()).run()
     rival.kill()
     in_turns, alone = (sum(each.window_s) / sum(each.window_steps) for each in timings.values())
     return in_turns / alone

@@ -16,16 +16,16 @@ from itertools import product
 import numpy as np
 
 from trainmark.analysis.answer import answers
-from trainmark.analysis.comparison import compare
 from trainmark.analysis.load import CellRuns, Results
 from trainmark.analysis.run import measure
 from trainmark.analysis.search import FIRST_FRESH, search_of
 from trainmark.analysis.summary import Summary, summarise
-from trainmark.plan.auto_repeats import wanted_runs
+from trainmark.plan.policies import wanted_runs
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import History, Launch, Record, Timing
 from trainmark.spec.cell import Cell
 from trainmark.spec.run import DataSpec, RunSpec, Shape, Training
+from trainmark.tools.compare.comparison import compare
 
 Random = np.random.Generator
 DATA = DataSpec("made-up", "0" * 64, (8,), 2, 3200, 100)

@@ -14,16 +14,16 @@ from trainmark.worker import main, process
 
 def start_in_turns(start: Callable[..., None], *settings: Any) -> None:
     start(*settings)
-    from trainmark.worker.loop import TrainingLoop
+    from trainmark.worker.training import Training
 
-    after_window, turn = TrainingLoop._after_window, Turn()
+    after_steps, turn = Training._after_steps, Turn()
 
-    def after_window_in_turns(loop: TrainingLoop, scores: Any, seconds: float) -> bool:
-        go_on = after_window(loop, scores, seconds)
+    def after_steps_in_turns(training: Training, scores: Any, seconds: float) -> bool:
+        go_on = after_steps(training, scores, seconds)
         turn.took(len(scores))
         return go_on
 
-    TrainingLoop._after_window = after_window_in_turns
+    Training._after_steps = after_steps_in_turns
 
 
 process.start_framework = partial(start_in_turns, process.start_framework)

@@ -10,7 +10,7 @@ from support.grids import small_grid
 from support.records import make_record, make_study
 
 import trainmark
-from trainmark.spec.paths import ASSETS
+from trainmark.paths import ASSETS
 
 
 def test_importing_the_package_imports_no_library():

@@ -15,8 +15,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from trainmark.paths import ASSETS
 from trainmark.records.record import Cost, Evidence, Timing
-from trainmark.spec.paths import ASSETS
 
 SCRIPT = ASSETS / "benchmarks/gpu_check.py"
 JAX_AND_ITS_NEEDS = ("jax", "numpy", "scipy", "ml_dtypes", "opt_einsum")

@@ -18,7 +18,7 @@ from snakemake.cli import get_argument_parser
 
 import trainmark
 from trainmark.cli import app
-from trainmark.spec.paths import ASSETS
+from trainmark.paths import ASSETS
 from trainmark.workflow.schema import schema_text
 from trainmark.workflow.starter import TEMPLATES, start_folder
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trainmark.parsing.text import decode_text
 from trainmark.spec.errors import UserError
-from trainmark.text import decode_text
 
 
 @settings(derandomize=True, deadline=None, database=None)

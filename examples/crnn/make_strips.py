@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainmark.spec.paths import ASSETS
+from trainmark.paths import ASSETS
 
 SIDE = 28
 FEWEST, MOST = 2, 4  # images in a strip

@@ -18,7 +18,8 @@ Config:
 
 Images:
   base: Another base image.
-  requirements: A pip requirements file to add to each image.
+  requirements: A pip requirements file to add to each image, and to each environment that trainmark builds.
+  locks: A folder of locks to use in place of the shipped ones, such as a study's `recipe/locks`.
 
 Device:
   kind: [required, The kind of hardware.]

@@ -1,9 +1,6 @@
 """A reproducible training benchmark: every number carries evidence and an interval."""
 
-import sys
 from importlib import import_module
-
-from trainmark.moves import Finder
 
 __version__ = "0.1.0"
 
@@ -16,8 +13,6 @@ _HOMES = {
     "timed": "trainmark.timing",
 }
 __all__ = list(_HOMES)
-
-sys.meta_path.insert(0, Finder())
 
 
 def __getattr__(name: str) -> object:

@@ -19,11 +19,11 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from trainmark.analysis.answer import answers
 from trainmark.analysis.load import load_results
 from trainmark.analysis.summary import summarise
+from trainmark.paths import ASSETS, StudyFolder
 from trainmark.plan.resolve import resolve_studies
 from trainmark.report.tables.csv_files import runs_frame, summary_frame, write_csv_files
 from trainmark.sections import tidy_key
 from trainmark.spec.errors import UserError, counted, suggestion
-from trainmark.spec.paths import ASSETS, StudyFolder
 from trainmark.study.load import load_config
 from trainmark.study.yaml_file import read_yaml
 from trainmark.workflow.starter import RUN_COMMAND

@@ -3,7 +3,7 @@
 import os
 from typing import TypeVar, cast
 
-from trainmark.spec.job import STOPWATCH
+from trainmark.spec.world import STOPWATCH
 
 Loader = TypeVar("Loader")
 
@@ -12,6 +12,6 @@ def timed(loader: Loader) -> Loader:
     """Wrap the training loader, or a transformers Trainer. Outside trainmark it is given back."""
     if STOPWATCH not in os.environ:
         return loader
-    from trainmark.worker.external.loader import watched
+    from trainmark.worker.external.stopwatch import watched
 
     return cast(Loader, watched(loader))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from trainmark.spec.paths import ASSETS
+from trainmark.paths import ASSETS
 
 
 @pytest.fixture(scope="session")

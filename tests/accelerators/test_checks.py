@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from trainmark.records.record import Evidence
-from trainmark.worker.observe import contradictions, nccl
+from trainmark.worker.observe import evidence, nccl
 from trainmark.worker.observe import evidence as checks
 from trainmark.worker.observe.profile import Event, Profile, Transfer
 
@@ -67,14 +67,14 @@ def port(tmp_path, monkeypatch):
     return add
 
 
-@pytest.mark.parametrize("check", contradictions._CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("check", evidence._CHECKS, ids=lambda check: check.__name__)
 def test_a_check_fires_on_its_fault_alone(spec, check, port):
     port("InfiniBand", "4: ACTIVE")
     fault, words = FAULTS[check.__name__]
     assert check(spec, HONEST) is None
     assert check(spec, Evidence()) is None
     assert words in check(spec, replace(HONEST, **fault))
-    assert words in contradictions.contradiction(spec, replace(HONEST, **fault))
+    assert words in evidence.contradiction(spec, replace(HONEST, **fault))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_tcp_is_valid_where_there_is_no_infiniband_to_use(
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     assert nccl.infiniband() == found
-    assert contradictions.contradiction(spec, replace(HONEST, transport="nccl Socket")) is None
+    assert evidence.contradiction(spec, replace(HONEST, transport="nccl Socket")) is None
 
 
 @pytest.mark.parametrize(("level", "is_read"), [("WARN", True), ("VERSION", True), ("INFO", False)])
@@ -106,7 +106,7 @@ def test_a_sites_quiet_log_level_does_not_hide_the_network(monkeypatch, tmp_path
 
 def test_streamed_data_may_cross_the_bus(spec):
     streamed = replace(HONEST, feed="streamed", data_copied_by="MemcpyH2D")
-    assert contradictions.contradiction(spec, streamed) is None
+    assert evidence.contradiction(spec, streamed) is None
 
 
 def test_a_dataset_that_crosses_the_bus_is_told_from_other_traffic(spec):
@@ -116,7 +116,7 @@ def test_a_dataset_that_crosses_the_bus_is_told_from_other_traffic(spec):
     def judged(transfers):
         profile = Profile([KERNEL], ["GPU:0"], [], False, transfers)
         seen = checks.with_traffic(HONEST, profile, steps=2, resident_sizes={47_040_000})
-        return seen.to_device_bytes, seen.to_host_bytes, contradictions.contradiction(spec, seen)
+        return seen.to_device_bytes, seen.to_host_bytes, evidence.contradiction(spec, seen)
 
     assert judged(usual) == (256, 8, None)
     assert judged(usual + whole)[1] == 47_040_008

@@ -24,14 +24,15 @@ Engine.reset_peak_memory = Engine.peak_memory_mb = lambda self: None  # a CPU co
 PIECES = """
 import json, numpy as np, tensorflow as tf
 from trainmark.spec.run import Shape
-from trainmark.worker.keras.engines import tensorflow_devices, tensorflow_profile, tensorflow_words
+from trainmark.worker.keras.engines import tensorflow_devices, tensorflow_profile
+from trainmark.worker.keras.engines import tensorflow_ops
 tensorflow_devices.claim_devices(Shape("cpu", replicas=2))
 bits, same = np.random.default_rng(0).integers(0, 256, 4000, np.uint8), []
 for dtype in ("uint8", "int16", "float16", "int32", "float32", "int64", "float64"):
     for shape in ((), (3,), (5, 3)):
         array = np.resize(bits.view(dtype), (9, *shape))
-        rows = tf.gather(tensorflow_words.packed(array), [7, 0])
-        batch = tensorflow_words.unpacked(rows, tf.TensorSpec(shape, dtype)).numpy()
+        rows = tf.gather(tensorflow_ops.packed(array), [7, 0])
+        batch = tensorflow_ops.unpacked(rows, tf.TensorSpec(shape, dtype)).numpy()
         same.append(batch.shape == (2, *shape) and batch.tobytes() == array[[7, 0]].tobytes())
 
 @tf.function(autograph=False)

@@ -6,10 +6,10 @@ from itertools import combinations
 import pytest
 from support.records import make_runs, make_study
 
-from trainmark.analysis.fleet.study import study_fleet
+from trainmark.paths import StudyFolder
 from trainmark.records.record import Evidence, Machine
-from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import Shape, Unit
+from trainmark.tools.fleet.from_study import study_fleet
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from support.records import (
 )
 
 from trainmark.analysis.load import load_results
+from trainmark.paths import StudyFolder
 from trainmark.records.record import Machine
 from trainmark.spec.errors import UserError
-from trainmark.spec.paths import StudyFolder
 
 
 def outline(folder):

@@ -6,14 +6,14 @@ import pytest
 from support.records import make_runs, make_study
 
 from trainmark.analysis.answer import answers
-from trainmark.analysis.comparison import compare
-from trainmark.analysis.history import as_folder, trace
 from trainmark.analysis.load import load_results
 from trainmark.analysis.search import search_of
 from trainmark.analysis.summary import summarise
 from trainmark.records.record import Launch
 from trainmark.report.figures.catalogue import drawings
 from trainmark.report.tables.display import summary_table
+from trainmark.tools.compare.comparison import compare
+from trainmark.tools.history.series import as_folder, trace
 
 OTHER_WAYS = pytest.mark.parametrize(
     ("way", "words"),

@@ -12,8 +12,8 @@ from support.records import make_runs, make_study
 from support.tables import summary_rows
 
 from trainmark.analysis import verdicts
+from trainmark.paths import ASSETS
 from trainmark.records.record import Launch
-from trainmark.spec.paths import ASSETS
 from trainmark.stats.noise import common_variance, pool_of
 
 sim = SimpleNamespace(**runpy.run_path(str(ASSETS / "benchmarks/verdicts.py")))

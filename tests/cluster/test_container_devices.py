@@ -10,8 +10,9 @@ from tempfile import NamedTemporaryFile, TemporaryDirectory
 import pytest
 from support import engines
 
-from trainmark.launch.containers import build_oci
-from trainmark.launch.runtimes import Image, Task, container, runtime_named
+from trainmark.launch.images import build_oci
+from trainmark.launch.runtimes import container, runtime_named
+from trainmark.launch.runtimes.task import Image, Task
 from trainmark.machine.gpus import Driver, Gpu
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("container_engines")]

@@ -15,13 +15,14 @@ import psutil
 import pytest
 from support import engines, registry
 
-from trainmark.launch.containers import choice as images_auto
-from trainmark.launch.containers.build import build_image, forget_if_gone
-from trainmark.launch.containers.choice import choose_runtime
-from trainmark.launch.containers.images import RECIPES, plan_image
-from trainmark.launch.runtimes import Task, runtime_named
+from trainmark.launch.images import choice as images_auto
+from trainmark.launch.images.build import build_image, forget_if_gone
+from trainmark.launch.images.choice import choose_runtime
+from trainmark.launch.images.plan import RECIPES, plan_image
+from trainmark.launch.runtimes import runtime_named
 from trainmark.launch.runtimes.apptainer import ISOLATION
 from trainmark.launch.runtimes.container import VENV, Mount
+from trainmark.launch.runtimes.task import Task
 from trainmark.spec.errors import UserError
 from trainmark.study.config import Config, Device
 
@@ -107,7 +108,7 @@ def test_a_ready_image_is_pulled_once_and_again_after_it_is_removed(engine, publ
     config, log = Config(cache=str(tmp_path / "my cache")), tmp_path / "log"
     plan = plan_image(engine, Device(kind="cpu", image=published), "tensorflow", config)
     image = build_image(plan, log)
-    task, runtime = Task("trainmark.spec.paths"), runtime_named(engine)
+    task, runtime = Task("trainmark.paths"), runtime_named(engine)
     command = runtime.command(task, image)
     assert subprocess.run(command.argv, env=command.environment).returncode == 0
     runtime.clean_up(task)
@@ -116,14 +117,14 @@ def test_a_ready_image_is_pulled_once_and_again_after_it_is_removed(engine, publ
     assert build_image(plan, log) == image
     assert log.read_text() == pulled
     forget_if_gone(plan)
-    assert plan.receipt.exists()
+    assert plan.description.exists()
 
     if engine == "podman":
         subprocess.run(["podman", "rmi", published], check=True)
     else:
         Path(image.reference).unlink()
     forget_if_gone(plan)
-    assert not plan.receipt.exists()
+    assert not plan.description.exists()
     build_image(plan, log)
     assert log.read_text() != pulled
     if engine == "podman":
@@ -146,7 +147,7 @@ def test_a_base_without_python_is_named_as_the_cause(tmp_path):
     plan = plan_image("apptainer", CPU, "tensorflow", on(str(base), tmp_path))
     with pytest.raises(UserError, match=r"images\.base needs Python 3\.11 or later"):
         build_image(plan, tmp_path / "log")
-    assert not plan.receipt.exists()
+    assert not plan.description.exists()
 
 
 @pytest.mark.parametrize(
@@ -160,9 +161,9 @@ def test_a_stopped_build_leaves_nothing_behind(engine, number, port, tmp_path):
     config = engines.settings(engine) | {"cache": str(tmp_path / "cache")}
     code = f"""
 from pathlib import Path
-from trainmark.launch.containers import images
+from trainmark.launch.images import plan as images
 images.LOCKS = Path({str(tmp_path)!r})
-from trainmark.launch.containers.build import build_image
+from trainmark.launch.images.build import build_image
 from trainmark.study.config import Config, Device
 plan = images.plan_image({engine!r}, Device(kind="cpu"), "tensorflow", Config(**{config!r}))
 build_image(plan, images.LOCKS / "log")

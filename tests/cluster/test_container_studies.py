@@ -22,7 +22,7 @@ import yaml
 from PIL import Image as Picture
 from support import engines
 
-from trainmark.spec.paths import ASSETS
+from trainmark.paths import ASSETS
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("container_engines")]
 
@@ -165,8 +165,8 @@ def test_an_ordinary_user_needs_neither_root_nor_fakeroot(host_record, open_fold
     run(folder, [*become, *own], USER=user.pw_name, APPTAINER_CONFIGDIR=str(home), **homes)
 
     assert_trained_in("apptainer", folder, host_record)
-    (receipt,) = cache.glob("images/*.json")
-    image = json.loads(receipt.read_text())
+    (description,) = cache.glob("images/*.json")
+    image = json.loads(description.read_text())
     assert image["reference"] == str(engines.BASE)
     assert Path(image["packages"]).stat().st_uid == user.pw_uid
     assert {path.stat().st_uid for path in (folder / "results").rglob("*")} == {user.pw_uid}

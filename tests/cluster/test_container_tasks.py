@@ -14,10 +14,11 @@ import psutil
 import pytest
 from support import engines
 
-from trainmark.launch.containers.build import build_image
-from trainmark.launch.containers.images import plan_image
-from trainmark.launch.runtimes import Image, Task, runtime_named
-from trainmark.spec.paths import PACKAGE
+from trainmark.launch.images.build import build_image
+from trainmark.launch.images.plan import plan_image
+from trainmark.launch.runtimes import runtime_named
+from trainmark.launch.runtimes.task import Image, Task
+from trainmark.paths import PACKAGE
 from trainmark.study.config import Config, Device
 
 pytestmark = pytest.mark.cluster
@@ -27,7 +28,7 @@ AWKWARD = '{"hosts": ["a:1", "b:2"], "shell": "$(echo no) `no` $HOME"}'
 LOOK_AROUND = """
 import importlib.util, json, os, socket, sys, trainmark
 from pathlib import Path
-from trainmark.machine.memory import host_memory_bytes
+from trainmark.machine.limits import host_memory_bytes
 
 data, out, *elsewhere = map(Path, sys.argv[1:])
 Path("/tmp/large").write_bytes(bytes(100_000_000))

@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 from support import engines, two_waves
@@ -62,8 +63,8 @@ def is_pending(job):
 
 
 def launched_jobs(here):
-    notes = here.study.work.glob("*/launch.json")
-    return [json.loads(note.read_text())["slurm_job"] for note in notes]
+    files = here.study.work.glob("*/job.json")
+    return [json.loads(file.read_text())["launch"]["slurm_job"] for file in files]
 
 
 def release(job):
@@ -246,6 +247,7 @@ def test_a_study_is_submitted_from_inside_an_allocation(here):
 
 
 def test_the_death_of_one_rank_ends_the_others(here):
+    here = replace(here, framework=True)
     here.configure(LONG, devices={"cpu": TWO_NODES}, networks=here.unreliable_network("dawdle"))
     running = here.start(*ON_SLURM)
     running.until(here.checkpoints)
@@ -291,7 +293,7 @@ def test_ctrl_c_leaves_no_process_no_container_and_no_record(tmp_path, container
 
 def test_a_policys_second_wave_is_submitted_once_the_first_has_its_records(here):
     here.configure(two_waves.GRID)
-    here.run(*ON_SLURM, *two_waves.arguments(here), "--until", "study", **two_waves.VARIABLES)
+    here.run(*ON_SLURM, *two_waves.arguments(here), "--until", "study")
     *first, second = two_waves.runs_in_order(here)
     assert (sorted(first), second) == ([(100, 0), (1000, 0)], (100, 1))
     assert len(jobs_of(here)) == 3

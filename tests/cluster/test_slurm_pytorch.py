@@ -12,7 +12,7 @@ from support.workflows import Workdir, eventually
 from trainmark.analysis.audit import audit_cells
 from trainmark.analysis.load import load_results
 from trainmark.analysis.summary import summarise
-from trainmark.report.tables.terminal import show_answer
+from trainmark.report.terminal import show_answer
 
 pytestmark = pytest.mark.cluster
 

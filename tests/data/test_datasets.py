@@ -15,10 +15,10 @@ from support.datafiles import arrays_in, assert_same, pictures, read
 from trainmark.data import sources, synthetic
 from trainmark.data.builtin import BUILTINS
 from trainmark.data.datasets import data_folder, describe, prepare
+from trainmark.paths import ASSETS
+from trainmark.sections import Dataset
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import file_digest
-from trainmark.spec.paths import ASSETS
-from trainmark.study.config import Dataset
 
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 needs_debian = pytest.mark.skipif(not DEBIAN.is_dir(), reason="needs dataset-fashion-mnist")

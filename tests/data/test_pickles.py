@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainmark.data.pickles import load_plain
+from trainmark.parsing.pickles import load_plain
 from trainmark.spec.errors import UserError
 
 seeded = settings(derandomize=True, deadline=None, database=None)

@@ -29,7 +29,7 @@ from support.datafiles import (
 )
 
 from trainmark.data import limits
-from trainmark.data.cifar import read_cifar
+from trainmark.data.arrays import read_cifar
 from trainmark.data.listing import list_source
 from trainmark.spec.errors import UserError
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from trainmark.spec.paths import ASSETS
+from trainmark.paths import ASSETS
 
 EXAMPLE = ASSETS / "examples" / "crnn"
 pytestmark = pytest.mark.slow

@@ -1,19 +1,22 @@
 """Old cards and TPU libraries: what is refused before a run, and what a worker is given."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 from support.workflows import Workdir
 
-from trainmark.launch import node, plan
-from trainmark.launch.containers.choice import Choice
+from trainmark.launch import node
+from trainmark.launch.images.choice import Choice
 from trainmark.launch.process import Ending
-from trainmark.launch.queue import Queue
-from trainmark.launch.runtimes import Image
+from trainmark.launch.runtimes.task import Image
 from trainmark.machine import software
 from trainmark.machine.gpus import Driver, Gpu
 from trainmark.machine.hardware import Hardware
+from trainmark.spec.errors import UserError
 from trainmark.study.load import load_config
+from trainmark.workflow import planning
+from trainmark.workflow.queue import Queue
 
 P100, V100 = Gpu("GPU-1", "Tesla P100", (6, 0)), Gpu("GPU-1", "Tesla V100", (7, 0))
 K80, T4 = Gpu("GPU-1", "Tesla K80", (3, 7)), Gpu("GPU-1", "Tesla T4", (7, 5))
@@ -23,7 +26,7 @@ CUDA_12_TORCH = {"torch": "2.11.0\nRequires-Dist: nvidia-cudnn-cu12==9.10.2.21",
 
 
 def forget_the_host():
-    for remembering in (software.host_build, software.missing_framework, software.cpu_only_build):
+    for remembering in (software.host_build, software.is_installed):
         remembering.cache_clear()
 
 
@@ -39,9 +42,9 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / "site" / name / "__init__.py").touch()
         monkeypatch.syspath_prepend(tmp_path / "site")
         driver = Driver((card,), "580.1")
-        monkeypatch.setattr(plan, "probe", lambda: Hardware(2, driver, tpu_chips=4))
+        monkeypatch.setattr(planning, "probe", lambda: Hardware(2, driver, tpu_chips=4))
         monkeypatch.setattr(node, "find_gpus", lambda: driver)
-        monkeypatch.setattr(plan, "choose_runtime", lambda *_, **__: Choice(runtime, ""))
+        monkeypatch.setattr(planning, "choose_runtime", lambda *_, **__: Choice(runtime, ""))
         grid = {"network": "mlp", "device": "it", "batch": 96, "framework": framework}
         Workdir(tmp_path).configure({"grid": grid}, devices={"it": {"kind": "gpu", **profile}})
 
@@ -54,17 +57,20 @@ def machine(tmp_path, monkeypatch):
 
 
 def planned_cell():
-    return plan.make_plan(load_config()).studies[0].cells[0]
+    return planning.make_plan(load_config()).studies[0].cells[0]
 
 
 def on_a_node(monkeypatch, tmp_path, runtime):
     """The outcome of a submitted run whose worker fails, and its task if one was started."""
-    (planned,) = plan.make_plan(load_config(), cluster=True).studies
+    (planned,) = planning.make_plan(load_config(), cluster=True).studies
     queue, started = Queue(tmp_path / "queue", load_config(), runtime, None), []
-    queue.add_run(planned.study, planned.pending()[0])
+    queue.add_wave(planned, 1)
     monkeypatch.setattr(Image, "read", lambda _: Image(runtime, "image", "sha256:0"))
-    monkeypatch.setattr(node, "supervise", lambda _, task, *__: started.append(task) or Ending(1))
-    return node.run_worker(*queue.tickets.values(), 1, None), next(iter(started), None)
+    supervisor = SimpleNamespace(start=lambda _, task, *__: started.append(task))
+    try:
+        return node.start_worker(*queue.jobs, 1, supervisor, None).outcome(Ending(1)), started[0]
+    except UserError as error:
+        return node.Outcome(reason=str(error)), None
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,15 @@ import tomllib
 import psutil
 import pytest
 
-from trainmark.launch.containers import images
-from trainmark.launch.containers.build import build_image, forget_if_gone
-from trainmark.launch.containers.build_context import build_context
-from trainmark.launch.containers.choice import choose_runtime
-from trainmark.launch.containers.images import LOCKS, plan_image
-from trainmark.launch.containers.steps import ask, cause
-from trainmark.launch.runtimes import Image
+from trainmark.launch.images import plan as images
+from trainmark.launch.images.build import build_image, forget_if_gone
+from trainmark.launch.images.choice import choose_runtime
+from trainmark.launch.images.plan import plan_image
+from trainmark.launch.images.steps import ask, build_context, cause
+from trainmark.launch.runtimes.task import Image
+from trainmark.machine.environments import LOCKS
+from trainmark.paths import ASSETS
 from trainmark.spec.errors import UserError
-from trainmark.spec.paths import ASSETS
 from trainmark.study.config import Config, Device
 
 CPU = Device(kind="cpu")
@@ -60,7 +60,7 @@ def test_each_image_has_a_hashed_lock_of_its_framework_and_the_workers_needs(
 ):
     plan = plan_image("podman", Device(kind=kind), framework, Config())
     text = (LOCKS / f"{plan.flavour}.txt").read_text()
-    pins = text.replace("\\\n", "").splitlines()
+    pins = [pin for pin in text.replace("\\\n", "").splitlines() if not pin.startswith("#")]
     assert all(re.match(r"[\w.-]+==\S+ .*--hash=sha256:", pin) for pin in pins)
     assert "://" not in text
     names = {pin.partition("==")[0] for pin in pins}
@@ -118,19 +118,19 @@ def test_a_ready_sif_is_used_in_place_and_noticed_when_replaced(tmp_path, instal
     sif.write_bytes(b"abc")
     plan = plan_image("apptainer", device, "tensorflow", Config())
     image = build_image(plan, tmp_path / "log")
-    assert image == Image.read(plan.receipt)
+    assert image == Image.read(plan.description)
     assert image.reference == str(sif)
     assert image.digest.startswith("sha256:ba7816bf8f01cfea")
     sif.write_bytes(b"abcd")
     assert name_of(device, "apptainer") != plan.name
 
 
-def test_a_damaged_receipt_is_forgotten():
+def test_a_damaged_description_is_forgotten():
     plan = plan_image("apptainer", CPU, "tensorflow", Config())
     plan.folder.mkdir(parents=True)
-    plan.receipt.write_text("{")
+    plan.description.write_text("{")
     forget_if_gone(plan)
-    assert not plan.receipt.exists()
+    assert not plan.description.exists()
 
 
 def test_missing_files_are_named():

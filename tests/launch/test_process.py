@@ -9,14 +9,18 @@ import sys
 
 import psutil
 import pytest
+from support.records import make_record
 from support.workflows import eventually
 
+from trainmark.job import Job
 from trainmark.launch import process
+from trainmark.launch.attempt import Watchdog
 from trainmark.launch.node import outcome_of
-from trainmark.launch.process import Stall, supervise
-from trainmark.launch.runtimes import Task, runtime_named
+from trainmark.launch.process import supervise
+from trainmark.launch.runtimes import runtime_named
+from trainmark.launch.runtimes.task import Task
+from trainmark.paths import StudyFolder
 from trainmark.spec.errors import UserError
-from trainmark.spec.paths import StudyFolder
 from trainmark.workflow.ownership import SNAKEMAKE_LOCKS, take_study
 
 LAUNCHER = """
@@ -24,7 +28,8 @@ import signal, sys
 from pathlib import Path
 from trainmark.machine.locks import host_lock
 from trainmark.launch.process import supervise
-from trainmark.launch.runtimes import Task, runtime_named
+from trainmark.launch.runtimes import runtime_named
+from trainmark.launch.runtimes.task import Task
 
 signal.signal(signal.SIGINT, signal.SIG_DFL)  # ignored if the tests are a background job
 with host_lock(exclusive=sys.argv[2] == "exclusive"):
@@ -103,10 +108,10 @@ def test_the_supervisor_sleeps_between_its_ticks(tmp_path):
 
 def test_each_heartbeat_starts_the_wait_anew(tmp_path):
     beat = tmp_path / "heartbeat"
-    stall = Stall(beat, 3 * process.TICK_S)
-    assert [stall.tick() for _ in range(3)] == [False] * 3
+    watch = Watchdog(Job(make_record().spec, "", str(tmp_path), stall_s=3 * process.TICK_S), None)
+    assert [watch() for _ in range(3)] == [None] * 3
     beat.touch()
-    assert [stall.tick() for _ in range(5)] == [False] * 4 + [True]
+    assert [watch() for _ in range(5)] == [None] * 4 + ["stall"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])

@@ -10,11 +10,11 @@ from snakemake_executor_plugin_slurm.submit_string import get_submit_command
 from snakemake_executor_plugin_slurm.utils import set_gres_string
 from snakemake_executor_plugin_slurm.validation import validate_slurm_extra
 
-from trainmark.launch.slurm.request import RESOURCES, request_for
 from trainmark.machine import hardware
 from trainmark.machine.gpus import Driver, Gpu, granted
 from trainmark.machine.slurm import memory_request_mb, seconds
 from trainmark.study.config import Device
+from trainmark.workflow.slurm_request import RESOURCES, request_for
 
 
 def sbatch_options(device, site=None, gres=True):

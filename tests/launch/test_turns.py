@@ -13,12 +13,12 @@ import pytest
 from support.scripts import launched, queued
 from support.workflows import eventually
 
-from trainmark.launch import company
+from trainmark.launch import turns
 from trainmark.launch.launcher import STOPPED
-from trainmark.launch.turn_order import TurnOrder
-from trainmark.records.read import read_shelf
+from trainmark.launch.turns import TurnOrder
+from trainmark.paths import ASSETS
+from trainmark.records.read import read_records
 from trainmark.spec.cell import Cell
-from trainmark.spec.paths import ASSETS
 from trainmark.spec.run import NO_DATA, RunSpec, Shape, Training
 
 NOTING = """
@@ -50,8 +50,8 @@ def test_runs_alternate_and_never_overlap_and_waiting_is_not_training(tmp_path):
     records, _ = launched(tmp_path, NOTING, COMMAND, **study("a", "b", "c"))
     steps = steps_in(tmp_path)
     assert all(before[1] <= after[0] for before, after in itertools.pairwise(steps))
-    turns = Counter(name for name, _ in itertools.groupby(name for *_, name in steps))
-    assert min(turns.values()) >= 5
+    taken = Counter(name for name, _ in itertools.groupby(name for *_, name in steps))
+    assert min(taken.values()) >= 5
     assert [record.status for record in records] == ["ok"] * 3
     assert len({record.launch.turns for record in records} - {None}) == 1
     for record in records:
@@ -64,7 +64,7 @@ def test_runs_alternate_and_never_overlap_and_waiting_is_not_training(tmp_path):
 )
 def test_runs_that_do_not_fit_together_go_in_sequence(tmp_path, monkeypatch, free):
     readings = itertools.chain(free, itertools.repeat(2**30))
-    monkeypatch.setattr(company, "_free_bytes", lambda: next(readings))
+    monkeypatch.setattr(turns, "_free_bytes", lambda: next(readings))
     records, _ = launched(tmp_path, NOTING, COMMAND, **study("a", "b"))
     assert [(record.status, record.launch.turns) for record in records] == [("ok", None)] * 2
     assert len(list(itertools.groupby(name for *_, name in steps_in(tmp_path)))) == 2
@@ -72,9 +72,9 @@ def test_runs_that_do_not_fit_together_go_in_sequence(tmp_path, monkeypatch, fre
 
 @pytest.mark.parametrize(("free_mb", "together"), [(4000, 5), (7000, 8), (500, 1)])
 def test_a_small_machine_has_room_for_several_idle_runs(tmp_path, monkeypatch, free_mb, together):
-    tickets = list(queued(tmp_path, NOTING, COMMAND, **study(*"abcdefgh")).tickets.values())
-    monkeypatch.setattr(company, "_free_bytes", lambda: free_mb * 2**20)
-    assert company.that_fit(tickets) == tickets[:together]
+    jobs = list(queued(tmp_path, NOTING, COMMAND, **study(*"abcdefgh")).jobs)
+    monkeypatch.setattr(turns, "_free_bytes", lambda: free_mb * 2**20)
+    assert turns.that_fit(jobs) == jobs[:together]
 
 
 @pytest.mark.parametrize(
@@ -91,45 +91,46 @@ def test_audits_overlap_only_where_that_is_safe(monkeypatch, framework, kind, fr
     spec = RunSpec(Cell("net", kind, 8, framework), Shape(kind), NO_DATA, Training())
     changes = []
     member = SimpleNamespace(
-        ticket=SimpleNamespace(job=SimpleNamespace(spec=spec)),
+        spec=spec,
         let_go=lambda: changes.append(1),
-        listen=lambda requests: changes.append(-1),
+        listen=lambda: changes.append(-1),
     )
-    monkeypatch.setattr(company, "_free_bytes", lambda: free_gb * 2**30)
-    company._audit([member] * 6, 2**30, [])
+    monkeypatch.setattr(turns, "_free_bytes", lambda: free_gb * 2**30)
+    turns._audit([member] * 6, 2**30)
     auditing = list(itertools.accumulate(changes))
     assert (len(changes), max(auditing), auditing[-1]) == (12, together, 0)
 
 
-def test_a_run_that_is_killed_in_company_runs_again_alone(tmp_path):
+def test_a_run_that_is_killed_beside_others_runs_again_alone(tmp_path):
     (other, fragile), _ = launched(tmp_path, NOTING, COMMAND, **study("a", "fragile"))
     assert (other.status, fragile.status, fragile.launch.turns) == ("ok", "ok", None)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_a_company_survives_the_end_of_its_launcher(tmp_path, ending):
+def test_a_round_survives_the_end_of_its_launcher(tmp_path, ending):
     settings = study("a", "b", steps=200, checkpoint_seconds=0.1)
     queue = queued(tmp_path, NOTING, COMMAND, **settings)
-    name, ticket = next(iter(queue.tickets.items()))
+    [name], job = queue.groups, next(queue.jobs)
     script = ASSETS / "workflow/scripts/launch.py"
     launcher = subprocess.Popen(
-        [sys.executable, script, queue.folder / "runs" / f"{name}.json", "1"],
+        [sys.executable, script, queue.output_of(name), "1"],
         cwd=tmp_path,
         env=os.environ | {"TRAINMARK_LOCK": str(tmp_path / "lock")},
     )
-    eventually(lambda: all(each.run.checkpoints() for each in queue.tickets.values()))
+    eventually(lambda: all(each.run.checkpoints() for each in queue.jobs))
     family = psutil.Process(launcher.pid).children(recursive=True)
     launcher.send_signal(ending)
     assert launcher.wait(120) == (STOPPED if ending == signal.SIGINT else -ending)
     eventually(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
     records, _ = launched(tmp_path, NOTING, COMMAND, **settings)
     assert [(each.status, len(each.timing.resumed_at_steps)) for each in records] == [("ok", 1)] * 2
-    assert sum(map(len, read_shelf(ticket.folder).records.values())) == 2
+    assert sum(map(len, read_records(job.study).records.values())) == 2
 
 
 def test_on_a_cluster_a_round_is_one_job(tmp_path):
     queue = queued(tmp_path, NOTING, COMMAND, site={}, **study("a", "b", "c", repeats=2))
-    assert (len(queue.tickets), len(set(map(queue.receipt, queue.tickets)))) == (6, 2)
+    assert [len(group.jobs) for group in queue.groups.values()] == [3, 3]
+    assert all(queue.output_of(name).endswith(".submitted") for name in queue.groups)
 
 
 def test_runs_keep_pace_whatever_the_length_of_their_turns_and_none_always_goes_first():
@@ -143,9 +144,9 @@ def test_runs_keep_pace_whatever_the_length_of_their_turns_and_none_always_goes_
     )
     progress, firsts = dict.fromkeys(strides, 0.0), Counter()
     while training := {name: done for name, done in progress.items() if done < 1}:
-        turns = order.next_turns(training)
-        firsts[turns[0]] += 1
-        for name in turns:
+        due = order.next_turns(training)
+        firsts[due[0]] += 1
+        for name in due:
             progress[name] += strides[name]
         assert abs(progress["a"] - progress["b"]) < 0.03
         assert max(progress.values()) - min(progress.values()) < 0.3

@@ -1,9 +1,9 @@
 import pynvml
 import pytest
 
-from trainmark.machine.cgroup import oom_kills
 from trainmark.machine.gpus import Driver, Gpu, find_gpus, granted, idlest, is_model, too_old
 from trainmark.machine.hardware import Hardware, lack, tpu_chips, usable_cpus
+from trainmark.machine.limits import oom_kills
 from trainmark.spec.run import Shape
 
 CARDS = [Gpu(f"GPU-{letter * 8}", "NVIDIA A100-SXM4-80GB") for letter in "abc"]

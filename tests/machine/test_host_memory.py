@@ -3,8 +3,9 @@ import subprocess
 
 import pytest
 
-from trainmark.launch.runtimes import Task, runtime_named
-from trainmark.machine.memory import host_memory_bytes
+from trainmark.launch.runtimes import runtime_named
+from trainmark.launch.runtimes.task import Task
+from trainmark.machine.limits import host_memory_bytes
 
 MB = 2**20
 PHYSICAL = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -56,7 +57,7 @@ def test_the_tightest_cgroup_around_the_process_counts(membership, files, grante
 def test_a_task_learns_the_grant_though_it_gets_none_of_slurms_variables(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "300")
     script = tmp_path / "ask.py"
-    script.write_text("from trainmark.machine.memory import *; print(host_memory_bytes())")
+    script.write_text("from trainmark.machine.limits import *; print(host_memory_bytes())")
     command = runtime_named("host").command(Task(script), None)
     assert "SLURM_MEM_PER_NODE" not in command.environment
     assert int(subprocess.check_output(command.argv, env=command.environment)) == 300 * MB

@@ -3,12 +3,12 @@ import re
 import pytest
 from support.made_up_runs import RUN_S, MadeUpRuns
 
-from trainmark.launch.plan import make_plan
 from trainmark.report.tables.display import summary_table
 from trainmark.spec.errors import UserError
 from trainmark.stats.intervals import geometric_mean
 from trainmark.stats.sequential import SHARES
 from trainmark.study.load import load_config
+from trainmark.workflow.planning import make_plan
 
 AUTO = {"repeats": "auto", "baseline": {"batch": 10}}
 

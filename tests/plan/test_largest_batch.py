@@ -3,11 +3,11 @@ import random
 import pytest
 from support.made_up_runs import MadeUpRuns
 
-from trainmark.launch.plan import make_plan
 from trainmark.plan.largest_batch import ladder, largest
 from trainmark.records.record import Cost
 from trainmark.spec.errors import UserError
 from trainmark.study.load import load_config
+from trainmark.workflow.planning import make_plan
 
 OOM = {"status": "oom", "reason": "Out of memory."}
 CAPPED = {"kind": "cpu", "memory_mb": 500}

@@ -7,10 +7,10 @@ from support.made_up_runs import MadeUpRuns
 from support.records import make_record, make_study
 
 from trainmark.analysis.load import load_results
-from trainmark.launch.plan import make_plan
 from trainmark.records.record import Evidence, Launch, Timing
 from trainmark.records.timing_method import timed_alike, timed_as
 from trainmark.study.load import load_config
+from trainmark.workflow.planning import make_plan
 
 # The made-up training lasts 9 s.
 CHANGES = [

@@ -6,15 +6,16 @@ from dataclasses import replace
 import pytest
 from support.workflows import Workdir
 
-from trainmark.cli.plan_view import show_plan
-from trainmark.launch.plan import make_plan
+from trainmark.launch.images.plan import image_for
 from trainmark.machine import software
+from trainmark.paths import RunFolder
 from trainmark.plan.planner import Situation, plan_wave
 from trainmark.plan.policies import POLICIES
 from trainmark.records.record import Cost, Disturbance, Launch, Machine, Record, Timing
 from trainmark.records.write import store, to_json
-from trainmark.spec.paths import ASSETS, RunFolder
 from trainmark.study.load import load_config
+from trainmark.workflow.plan_view import show_plan
+from trainmark.workflow.planning import make_plan
 
 
 @pytest.fixture
@@ -156,20 +157,16 @@ def test_absent_hardware_is_skipped_here_but_never_for_a_cluster(here):
 
 
 @pytest.mark.parametrize(
-    ("prefix", "command"),
-    [(ASSETS / ".venv", "make setup EXTRAS=jax"), ("/opt", "pip install jax")],
+    ("missing", "flavour"), [(None, None), ("tensorflow", "cpu"), ("keras", "cpu")]
 )
-def test_a_missing_framework_is_skipped_with_the_command_that_installs_it(
-    here, monkeypatch, prefix, command
-):
-    monkeypatch.setattr(sys, "prefix", str(prefix))
-    monkeypatch.setitem(sys.modules, "jax", None)
-    software.missing_framework.cache_clear()
-    here.configure(grid(framework="jax"))
+def test_only_a_framework_that_is_missing_gets_an_environment(here, monkeypatch, missing, flavour):
+    monkeypatch.setitem(sys.modules, missing or "absent", None)
+    software.is_installed.cache_clear()
+    config = load_config()
     (cell,) = planned().cells
-    software.missing_framework.cache_clear()
-    assert (cell.action, cell.repeats) == ("skip", ())
-    assert cell.reason.endswith(command)
+    image = image_for("host", cell.spec, cell.device, config)
+    software.is_installed.cache_clear()
+    assert (cell.action, image and image.flavour) == ("run", flavour)
 
 
 def test_the_json_has_the_axes_an_action_and_a_reason_for_each_cell(here, capsys):

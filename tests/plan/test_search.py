@@ -6,12 +6,11 @@ import yaml
 from support.made_up_runs import RUN_S, MadeUpRuns
 from support.records import make_fingerprint, make_history
 
-from trainmark.analysis.search import FIRST_FRESH
-from trainmark.analysis.search_answer import search_paragraphs, winning_yaml
-from trainmark.launch.plan import make_plan
-from trainmark.report.best import best_file, write_best
+from trainmark.analysis.search import FIRST_FRESH, search_paragraphs, winning_yaml
+from trainmark.report.outputs import best_file, write_best
 from trainmark.spec.errors import UserError
 from trainmark.study.load import load_config
+from trainmark.workflow.planning import make_plan
 
 SEARCH = {"search": "throughput", "repeats": 3, "baseline": {"batch": 10}}
 SPEEDS = {10: 100, 20: 200, 30: 300, 40: 400, 50: 500, 60: 900, 70: 1000, 80: 1003}

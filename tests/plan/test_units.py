@@ -4,12 +4,12 @@ from collections import Counter
 
 import pytest
 
-from trainmark.launch.slurm.request import request_for
-from trainmark.machine import nodes, slurm
-from trainmark.machine.nodes import Node
+from trainmark.machine import hardware, slurm
+from trainmark.machine.hardware import Node
 from trainmark.plan.resolve import resolve_studies
 from trainmark.plan.units import pairs, with_units
 from trainmark.study.load import load_config
+from trainmark.workflow.slurm_request import request_for
 
 # As `sinfo --Node` prints the fields that are asked for.
 LISTING = """\
@@ -32,7 +32,7 @@ c1|cpu|allocated|(null)|(null)|none"""
 )
 def test_a_partition_s_nodes_and_their_gpus_are_listed(monkeypatch, wish, found):
     monkeypatch.setattr(slurm, "ask", lambda *_: LISTING)
-    listed = nodes.nodes_of(*wish)
+    listed = hardware.nodes_of(*wish)
     assert {node.name: node.gpus for node in listed} == found
     assert {node.name for node in listed if node.problem} == {"a3", "a4"} & set(found)
 

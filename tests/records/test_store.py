@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from support.strategies import records
 
+from trainmark.paths import StudyFolder
 from trainmark.records.manifest import read_manifest
-from trainmark.records.read import current, read_record, read_shelf
+from trainmark.records.read import current, read_record, read_records
 from trainmark.records.write import store
 from trainmark.spec.files import atomic_file
-from trainmark.spec.paths import StudyFolder
 
 FORMAT_1 = StudyFolder(Path(__file__).parent / "format-1")
 
@@ -59,9 +59,9 @@ def test_an_unusable_record_is_named_and_the_rest_are_read(tmp_path, record, spo
     store(folder, record)
     bad = store(folder, replace(record, id="bad"))
     bad.write_text(spoil(bad.read_text()))
-    shelf = read_shelf(folder)
-    assert shelf.records == {record.spec.key: [record]}
-    [problem] = shelf.problems
+    on_disk = read_records(folder)
+    assert on_disk.records == {record.spec.key: [record]}
+    [problem] = on_disk.problems
     assert str(bad) in problem
     assert message in problem
 
@@ -69,7 +69,7 @@ def test_an_unusable_record_is_named_and_the_rest_are_read(tmp_path, record, spo
 def test_a_copy_of_a_record_counts_once(tmp_path, record):
     path = store(StudyFolder(tmp_path), record)
     shutil.copy(path, path.with_stem(f"{path.stem} (copy)"))
-    assert read_shelf(StudyFolder(tmp_path)).records == {record.spec.key: [record]}
+    assert read_records(StudyFolder(tmp_path)).records == {record.spec.key: [record]}
 
 
 def test_a_resumed_run_comes_after_the_attempt_that_it_continues(tmp_path, record):
@@ -77,7 +77,7 @@ def test_a_resumed_run_comes_after_the_attempt_that_it_continues(tmp_path, recor
     resumed = replace(record, id="a", ended_at="2030-01-02T00:00:00+00:00")
     for each in (killed, resumed):
         store(StudyFolder(tmp_path), each)
-    assert read_shelf(StudyFolder(tmp_path)).records == {record.spec.key: [killed, resumed]}
+    assert read_records(StudyFolder(tmp_path)).records == {record.spec.key: [killed, resumed]}
 
 
 def test_a_measurement_is_replaced_by_a_later_one_but_never_by_a_crash(record):

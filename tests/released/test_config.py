@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from trainmark.study.resolve import resolve_studies
 
+from trainmark.plan.resolve import resolve_studies
 from trainmark.study.load import load_config
 
 HERE = Path(__file__).parent

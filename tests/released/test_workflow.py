@@ -12,13 +12,10 @@ import pytest
 from support.workflows import eventually
 
 from trainmark.data.datasets import prepare
-from trainmark.study.config import Dataset
+from trainmark.sections import Dataset
 
 HERE = Path(__file__).parent
-RULES = {
-    *("all", "figures", "replica_rng", "study", "data", "image"),
-    *("train", "train_on_slurm", "await_job", "tables", "plots", "report"),
-}
+RULES = {"all", "figures", "replica_rng", "study"}  # those that the manual names
 MINE = ("--configfile", "mine.yaml")
 
 

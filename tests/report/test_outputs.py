@@ -12,7 +12,8 @@ from support.records import make_entry, make_record, make_runs, make_study, make
 from support.tables import read_table
 
 from trainmark.records.record import Cost, Curve, History, Launch, Timing
-from trainmark.report.outputs import print_summary, render, write_report, write_tables
+from trainmark.report.outputs import read_summary, render, write_tables
+from trainmark.report.terminal import show
 from trainmark.spec.errors import UserError
 
 LABELS = {"cpu": "a_b & 50% <i>", "cpu-x2": r"$x \frac$", "gpu": "=1+1"}
@@ -25,7 +26,10 @@ class Absent:
             raise ImportError(name)
 sys.meta_path.insert(0, Absent)
 from trainmark.report import outputs
-getattr(outputs, sys.argv[1])(outputs.StudyFolder(Path(sys.argv[2])))
+from trainmark.report.terminal import show
+folder = outputs.StudyFolder(Path(sys.argv[2]))
+if summary := getattr(outputs, sys.argv[1])(folder):
+    show(summary, folder)
 """
 
 
@@ -66,7 +70,7 @@ def test_tables_need_no_plotting_library(tmp_path):
 
 def test_the_summary_that_ends_a_run_needs_no_pandas(tmp_path, capfd):
     make_study(tmp_path, [make_record()])
-    run_without(["matplotlib", "seaborn", "pandas"], "print_summary", tmp_path)
+    run_without(["matplotlib", "seaborn", "pandas"], "read_summary", tmp_path)
     assert "Step (ms)" in capfd.readouterr().out
 
 
@@ -108,7 +112,7 @@ def test_the_summary_names_a_crash_with_its_log_and_cuts_no_number(tmp_path, cap
     crash = make_untimed("failed", "It broke [/bold].", batch=64, launch=Launch(log="logs/a.log"))
     folder = make_study(tmp_path, [*make_runs([10, 11, 10.5]), crash], labels={"32": "[red]"})
     write_tables(folder)
-    print_summary(folder)
+    show(read_summary(folder), folder)
     shown = capsys.readouterr().out
     assert "mlp-cpu-b64: Failed: It broke [/bold]. See logs/a.log." in shown
     assert all(text in shown for text in ("[red]", "10.5 [9.3, 11.9]", str(folder.tables)))
@@ -116,7 +120,7 @@ def test_the_summary_names_a_crash_with_its_log_and_cuts_no_number(tmp_path, cap
 
 def test_a_study_with_nothing_measured_still_has_a_report(tmp_path):
     folder = make_study(tmp_path, [], [make_entry()])
-    write_report(folder)
+    render(folder)
     assert "No cell has a measurement to draw yet." in folder.report.read_text()
 
 

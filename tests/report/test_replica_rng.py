@@ -3,9 +3,9 @@ import json
 import pytest
 from support.tables import read_table
 
+from trainmark.paths import StudyFolder
 from trainmark.report.replica_rng import write_table
 from trainmark.spec.errors import UserError
-from trainmark.spec.paths import StudyFolder
 
 
 def test_each_generator_gets_a_row_with_the_software_that_it_was_seen_under(tmp_path):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from trainmark.spec.paths import ASSETS
+from trainmark.paths import ASSETS
 from trainmark.stats import race, sequential
 from trainmark.stats.intervals import Estimate
 
@@ -67,6 +67,6 @@ def test_one_stall_does_not_put_a_cell_out_of_the_race():
     scores = np.random.default_rng(0).normal(0, 0.003, (30, 3))
     scores[0, 1] -= 0.15
     scores[1] -= 0.2
-    standing = race.standing(scores, 0.02)
-    assert 0 in standing.racing
-    assert 1 not in standing.tied
+    ranking = race.ranking(scores, 0.02)
+    assert 0 in ranking.racing
+    assert 1 not in ranking.tied

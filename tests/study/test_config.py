@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from trainmark.paths import ASSETS
 from trainmark.spec.errors import UserError
-from trainmark.spec.paths import ASSETS
 from trainmark.study import config
 from trainmark.study.load import parse_overrides
 

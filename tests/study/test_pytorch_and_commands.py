@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from trainmark.analysis.peaks import peak_tflops
-from trainmark.launch.containers.images import LOCKS, stack_of
+from trainmark.analysis.summary import peak_tflops
+from trainmark.job import Job
+from trainmark.launch.images.plan import stack_of
+from trainmark.machine.environments import LOCKS
 from trainmark.spec.errors import UserError
-from trainmark.spec.job import Job
 from trainmark.spec.support import unsupported_reason
 
 MODULE = "import torch\ndef build(shape, classes, **args): ...\ndef mine(y, outputs): ...\n"

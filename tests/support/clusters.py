@@ -12,7 +12,7 @@ from unittest.mock import patch
 from filelock import FileLock
 from support.workflows import Workdir, eventually
 
-from trainmark.spec.paths import ASSETS
+from trainmark.paths import ASSETS
 
 SCRIPTS = Path(__file__).parents[1] / "cluster" / "slurm"
 ON_SLURM = (

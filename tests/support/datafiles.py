@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from trainmark.data.datasets import describe, prepare
+from trainmark.sections import Dataset
 from trainmark.spec.errors import UserError
-from trainmark.study.config import Dataset
 
 NAMES = ("x_train", "y_train", "x_test", "y_test")
 

@@ -10,7 +10,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from trainmark.launch.containers.images import LOCKS, RECIPES
+from trainmark.launch.images.plan import RECIPES
+from trainmark.machine.environments import LOCKS
 from trainmark.spec.files import file_digest
 
 KEPT = Path(os.environ.get("TRAINMARK_TEST_CACHE", "/var/cache/trainmark-tests"))

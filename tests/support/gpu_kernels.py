@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainmark.spec.job import Job
+from trainmark.job import Job
 from trainmark.worker import process
 
 # Their results depend on a tensor's shape alone, so nothing is copied for them.
@@ -140,11 +140,11 @@ def main():
     process.start_framework(jobs[0].spec.cell, jobs[0].spec.shape, 1)
     import tensorflow as tf
 
-    from trainmark.worker.keras.engines import tensorflow_words
+    from trainmark.worker.keras.engines import tensorflow_ops
 
     assert tf.test.is_built_with_cuda(), tf.__file__
     if "--unpacked" in sys.argv:
-        tensorflow_words.packed, tensorflow_words.unpacked = lambda a: a, lambda batch, _: batch
+        tensorflow_ops.packed, tensorflow_ops.unpacked = lambda a: a, lambda batch, _: batch
     print(json.dumps([examine(job) for job in jobs]))
     process.leave(0)
 

@@ -13,8 +13,8 @@ from support.records import (
     make_untimed,
 )
 
+from trainmark.paths import StudyFolder
 from trainmark.records.record import Curve, History, Record
-from trainmark.spec.paths import StudyFolder
 
 
 def grid_with_gaps(root: Path, **manifest: Any) -> StudyFolder:

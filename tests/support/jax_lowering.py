@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainmark.spec.job import Job
+from trainmark.job import Job
 from trainmark.worker import process
 
 

@@ -9,13 +9,13 @@ from support.records import add_records, make_history, make_record
 
 from trainmark.analysis.load import load_results
 from trainmark.analysis.summary import Summary, summarise
-from trainmark.launch.plan import make_plan
 from trainmark.plan.planner import PendingRun, plan_wave
 from trainmark.records.manifest import write_manifest
 from trainmark.records.record import Cost, Launch, Record, Timing
 from trainmark.spec.run import RunSpec
 from trainmark.study.load import load_config
 from trainmark.study.study import Study
+from trainmark.workflow.planning import make_plan
 
 RUN_S = 20
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainmark.paths import StudyFolder
 from trainmark.records.manifest import Entry, Manifest, write_manifest
 from trainmark.records.record import (
     REVISION,
@@ -22,7 +23,6 @@ from trainmark.records.record import (
 )
 from trainmark.records.write import to_json
 from trainmark.spec.cell import AXES, Cell
-from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import DataSpec, RunSpec, Shape, Training
 
 DATA = DataSpec("sample", "d" * 64, (28, 28, 1), 10, 4096, 1000)

@@ -5,11 +5,11 @@ from contextlib import chdir
 from unittest.mock import patch
 
 from trainmark.launch.launcher import launch
-from trainmark.launch.plan import make_plan
-from trainmark.launch.queue import Queue
 from trainmark.records.read import current, read_runs
 from trainmark.records.record import new_id
 from trainmark.study.config import Config
+from trainmark.workflow.planning import make_plan
+from trainmark.workflow.queue import Queue
 
 
 def queued(folder, script, command, args=None, device=None, grid=None, site=None, **settings):
@@ -28,18 +28,17 @@ def queued(folder, script, command, args=None, device=None, grid=None, site=None
     with chdir(folder):
         [planned] = make_plan(config).studies
         queue = Queue(folder / new_id(), config, "host", site)
-        for run in planned.pending():
-            queue.add_run(planned.study, run)
+        queue.add_wave(planned, 1)
     queue.write()
     return queue
 
 
 def launched(folder, *arguments, **settings):
     """The runs' records and logs, in the order of their cells' names."""
-    tickets = queued(folder, *arguments, **settings).tickets
+    queue = queued(folder, *arguments, **settings)
     with chdir(folder), patch.dict(os.environ, TRAINMARK_LOCK=str(folder / "lock")):
-        for ticket in tickets.values():
-            launch(ticket, threads=1)
-    ordered = [tickets[name] for name in sorted(tickets)]
-    specs = [(ticket.folder, ticket.job.spec.key, ticket.job.spec.repeat) for ticket in ordered]
-    return [current(read_runs(*spec))[-1] for spec in specs], [t.log.read_text() for t in ordered]
+        for group in queue.groups.values():
+            launch(group.jobs, threads=1)
+    jobs = sorted(queue.jobs, key=lambda job: job.run_dir)
+    runs = [read_runs(job.study, job.spec.key, job.spec.repeat) for job in jobs]
+    return [current(each)[-1] for each in runs], [job.log.read_text() for job in jobs]

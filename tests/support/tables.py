@@ -4,7 +4,7 @@ import csv
 
 from trainmark.analysis.load import load_results
 from trainmark.analysis.summary import Row, summarise
-from trainmark.spec.paths import StudyFolder
+from trainmark.paths import StudyFolder
 
 
 def read_table(folder: StudyFolder, name: str = "summary") -> list[dict[str, str]]:

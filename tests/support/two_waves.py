@@ -1,16 +1,11 @@
 """A policy with two waves: each cell once, and then the cell with the lowest loss once more."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
+from trainmark.paths import ASSETS
 from trainmark.plan.policies import Policy
-from trainmark.spec.paths import ASSETS
 
 GRID = {"grid": {"network": "mlp", "device": "cpu", "batch": [100, 1000]}}
-VARIABLES = {
-    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), str(ASSETS / "src")]),
-}
 
 
 def suits(settings):

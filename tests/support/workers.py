@@ -11,43 +11,45 @@ from pathlib import Path
 from trainmark.analysis.audit import audit_cells
 from trainmark.analysis.load import load_results
 from trainmark.data import datasets
+from trainmark.job import Job
+from trainmark.paths import RunFolder, StudyFolder
 from trainmark.records.read import read_record
 from trainmark.records.write import store
 from trainmark.report.outputs import write_tables
+from trainmark.sections import Dataset, Synthetic
 from trainmark.spec.cell import AXES, Cell
-from trainmark.spec.job import Job
-from trainmark.spec.paths import RunFolder, StudyFolder
 from trainmark.spec.run import NetworkSpec, Optimizer, RunSpec, Shape, Training
 from trainmark.spec.world import World
-from trainmark.study.config import Dataset, Synthetic
 from trainmark.worker.local_ranks import free_address
 
 SGD = Optimizer("sgd", 0.05, 0.9)
 IN_ONE_PROCESS = """
 import pathlib, sys
-from trainmark.spec.job import Job
+from trainmark.job import Job
 from trainmark.spec.world import World
-from trainmark.worker import drafts, main, process
+from trainmark.worker import main, process
+from trainmark.records.write import write_draft
 jobs = [Job.read(pathlib.Path(folder, "job.json")) for folder in sys.argv[2:]]
 process.start_framework(jobs[0].spec.cell, jobs[0].spec.shape, process.thread_count(None))
 process.start_framework = lambda *_: None
 exec(sys.argv[1], {})
 for job in jobs:
-    drafts.write_draft(job, World(), main.run(job))
+    write_draft(job.run, World(), main.run(job))
 process.leave(0)
 """
 # As one of several ranks, whose group then serves all the jobs.
 NATIVELY = """
 import pathlib, sys
-from trainmark.spec.job import Job
+from trainmark.job import Job
 from trainmark.spec.world import World
-from trainmark.worker import drafts, main, process
+from trainmark.worker import main, process
+from trainmark.records.write import write_draft
 jobs = [Job.read(pathlib.Path(folder, "job.json")) for folder in sys.argv[2:]]
 process.start_pytorch(jobs[0].spec.cell, jobs[0].spec.shape, 1)
 process.start_pytorch = lambda *_: None
 exec(sys.argv[1], {})
 for job in jobs:
-    drafts.write_draft(job, World.here(), main.run(job))
+    write_draft(job.run, World.here(), main.run(job))
 assert "keras" not in sys.modules
 process.leave(0)
 """

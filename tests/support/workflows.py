@@ -14,11 +14,14 @@ from typing import Any, TypeVar
 
 import psutil
 
-from trainmark.records.read import read_shelf
+from trainmark.paths import ASSETS, StudyFolder
+from trainmark.records.read import read_records
 from trainmark.records.record import Record
-from trainmark.spec.paths import ASSETS, StudyFolder
 
 Value = TypeVar("Value")
+
+_TESTS = Path(__file__).parents[1]
+WITHOUT_A_FRAMEWORK = {"PYTHONPATH": f"{_TESTS / 'support/no_framework'}{os.pathsep}{_TESTS}"}
 
 TINY = {
     "dataset": "fashion-mnist-sample",
@@ -56,6 +59,7 @@ def build(input_shape, classes, orders):
 @dataclass(frozen=True)
 class Workdir:
     root: Path
+    framework: bool = False  # or else its Keras networks train in NumPy, which starts at once
 
     @property
     def study(self) -> StudyFolder:
@@ -64,7 +68,8 @@ class Workdir:
     @property
     def environment(self) -> dict[str, str]:
         # A lock of its own, so that tests do not wait for one another.
-        return os.environ | {"TRAINMARK_LOCK": str(self.root / "host.lock")}
+        own = {"TRAINMARK_LOCK": str(self.root / "host.lock")}
+        return os.environ | own | ({} if self.framework else WITHOUT_A_FRAMEWORK)
 
     def configure(self, study: dict[str, Any] | None = None, **keys: Any) -> "Workdir":
         devices = {"cpu": {"kind": "cpu"}, "gpu": {"kind": "gpu"}}
@@ -110,9 +115,9 @@ class Workdir:
         return self.start(*arguments, **variables).finish(status)
 
     def records(self) -> list[Record]:
-        shelf = read_shelf(self.study)
-        assert shelf.problems == []
-        return [record for records in shelf.records.values() for record in records]
+        on_disk = read_records(self.study)
+        assert on_disk.problems == []
+        return [record for records in on_disk.records.values() for record in records]
 
     def summary(self) -> list[dict[str, str]]:
         with (self.study.tables / "summary.csv").open(newline="") as table:

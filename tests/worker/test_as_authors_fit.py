@@ -6,8 +6,8 @@ import sys
 import pytest
 from support.workers import synthetic
 
+from trainmark.paths import ASSETS
 from trainmark.sections import Dataset
-from trainmark.spec.paths import ASSETS
 from trainmark.spec.run import Optimizer
 
 pytestmark = pytest.mark.slow

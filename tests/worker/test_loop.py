@@ -3,22 +3,23 @@
 import math
 import signal
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product, repeat
 
 import numpy as np
 import pytest
 
 from trainmark.analysis.run import measure
-from trainmark.machine.gpu_sensors import Gpus
+from trainmark.job import Job
+from trainmark.machine.gpus import Gpus
+from trainmark.paths import RunFolder
 from trainmark.records.read import readable_draft
 from trainmark.records.record import CUT_OFF, Evidence, Record
 from trainmark.spec.cell import Cell
-from trainmark.spec.job import Job
-from trainmark.spec.paths import RunFolder
 from trainmark.spec.run import DataSpec, Optimizer, RunSpec, Shape, Training
 from trainmark.spec.world import World
-from trainmark.worker import suspensions, turns
-from trainmark.worker.measure import measure_run
+from trainmark.worker import timer
+from trainmark.worker.loop import measure_run
+from trainmark.worker.pacer import Pacer
 from trainmark.worker.workload import Workload
 
 COMPILE_S, STEP_S, EVALUATION_S = 7.0, 0.125, 100.0
@@ -114,11 +115,12 @@ def test_a_run_killed_in_its_further_steps_resumes_from_its_training(job):
     assert sum(resumed.timing.window_s) == 10
 
 
-def test_a_run_told_to_stop_in_its_further_steps_is_still_filed(job):
+def test_a_run_told_to_stop_in_its_further_steps_is_still_stored(job):
     class Stopped(Countdown):
-        def set_learning_rate(self, rate):
+        def train(self, *given):
             if self.steps == 32:
                 signal.raise_signal(signal.SIGTERM)
+            super().train(*given)
 
     record = measured(replace(job, least_timed_s=10), Stopped())
     assert (record.status, sum(record.timing.window_steps)) == ("ok", 34)
@@ -146,8 +148,13 @@ def test_a_contradiction_that_only_another_rank_sees_makes_the_run_invalid(job):
     gathered = []
 
     class Rank(Countdown):
+        is_examined = False
+
+        def profile(self, work):
+            self.is_examined = True
+
         def largest_on_any_rank(self, values):
-            if len(values) > 100:
+            if len(values) == 2 and self.is_examined:
                 gathered.append(values)
                 return np.max(gathered, axis=0).tolist()
             return values
@@ -161,6 +168,7 @@ def test_a_contradiction_that_only_another_rank_sees_makes_the_run_invalid(job):
     measured(job, Astray(), World(1, peers=peers))
     chief = measured(job, Rank(), World(0, peers=peers))
     assert (chief.status, chief.reason[:7]) == ("invalid", "Rank 1:")
+    assert "replicas" in chief.reason
 
 
 class Pausing(Countdown):
@@ -193,9 +201,7 @@ def test_the_time_of_a_suspension_is_in_no_timing(job, monkeypatch, cause):
         if cause == "SIGSTOP":
             signal.raise_signal(signal.SIGCONT)
         else:
-            monkeypatch.setattr(
-                suspensions, "_asleep_s", lambda real=suspensions._asleep_s: real() + 30
-            )
+            monkeypatch.setattr(timer, "_asleep_s", lambda real=timer._asleep_s: real() + 30)
 
     run = measure(measured(job, Pausing(pause)))
     assert (run.step_ms, run.train_s) == (1000 * STEP_S, 24 * STEP_S)
@@ -242,7 +248,7 @@ class Dispatching(Countdown):
 
 
 def in_turns(job, monkeypatch, epoch_steps, training):
-    monkeypatch.setattr(turns, "_ask", lambda *_: None)
+    monkeypatch.setattr(Pacer, "_ask", lambda *_: True)
     data = replace(job.spec.data, train_samples=10 * epoch_steps, test_samples=0)
     return replace(
         job,
@@ -278,10 +284,23 @@ def test_a_run_killed_amid_short_epochs_resumes_with_each_of_them_whole(
     assert resumed.history.loss == pytest.approx((1 / np.arange(1, 331)).reshape(30, 11).mean(1))
 
 
-def test_a_run_without_company_is_timed_as_the_rest_of_its_study(job, monkeypatch):
+def test_a_run_alone_in_its_round_is_timed_as_the_rest_of_its_study(job, monkeypatch):
     job = in_turns(job, monkeypatch, 40, Training(seconds=2))
     lone = measured(replace(job, takes_turns=False), Dispatching())
     assert lone.timing == measured(job, Dispatching()).timing
+
+
+def test_a_window_that_did_not_wait_for_its_turn_is_in_no_timing(job, monkeypatch):
+    job, workload = in_turns(job, monkeypatch, 40, Training(seconds=2)), Dispatching()
+    calm = measure(measured(job, Dispatching())).step_ms
+    grants = chain([True] * 9, [False], repeat(True))
+
+    def ask(*_):
+        workload.step_s = 0.002 if (granted := next(grants)) else 0.02
+        return granted
+
+    monkeypatch.setattr(Pacer, "_ask", ask)
+    assert measure(measured(job, workload)).step_ms == pytest.approx(calm, rel=0.01)
 
 
 def test_input_that_was_read_during_another_runs_turn_is_used_up_off_the_clock(job, monkeypatch):
@@ -298,7 +317,7 @@ def test_input_that_was_read_during_another_runs_turn_is_used_up_off_the_clock(j
                     return
 
     job, workload = in_turns(job, monkeypatch, 500, Training(seconds=20)), Streaming()
-    monkeypatch.setattr(turns, "_ask", lambda *_: setattr(workload, "ready", 64))
+    monkeypatch.setattr(Pacer, "_ask", lambda *_: not setattr(workload, "ready", 64))
     assert measure(measured(job, workload)).step_ms == pytest.approx(10)
 
 
@@ -312,6 +331,7 @@ class Drawing(Dispatching):
     def wait(self, *_):
         self.others.append((self.now, self.now + 1.013))
         self.now += 1.013
+        return True
 
     def counter_j(self):
         seen = self.now // self.period_s * self.period_s
@@ -321,7 +341,7 @@ class Drawing(Dispatching):
 @pytest.mark.parametrize("period_s", [0.02, 0.1])
 def test_a_lagging_counter_does_not_charge_a_run_for_the_others_turns(job, monkeypatch, period_s):
     job, workload = in_turns(job, monkeypatch, 500, Training(seconds=30)), Drawing(period_s)
-    monkeypatch.setattr(turns, "_ask", workload.wait)
+    monkeypatch.setattr(Pacer, "_ask", workload.wait)
     monkeypatch.setattr(Gpus, "energy_j", lambda _: workload.counter_j())
     record = measured(replace(job, spec=replace(job.spec, shape=Shape("gpu"))), workload)
     assert len(workload.others) > 20

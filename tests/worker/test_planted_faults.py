@@ -6,8 +6,8 @@ import sys
 import pytest
 from support.workers import synthetic
 
+from trainmark.machine.limits import usable_cpus
 from trainmark.spec.run import Optimizer
-from trainmark.worker.process import usable_cpus
 
 SMALL_CNN = {"dataset": synthetic([8, 8, 1], dtype="uint8"), "batch": 16}
 LSTM = {"dataset": synthetic([6, 16]), "batch": 8, "optimizer": Optimizer("none", 0.0)}
@@ -21,7 +21,7 @@ def summed(task, x, y, replicas=1):
 Task.objective = summed
 """
 SHARED_MASKS = """
-from trainmark.worker.keras.engines.tensorflow_replicas import Replicas
+from trainmark.worker.keras.engines.tensorflow_devices import Replicas
 Replicas.separate_seeds = lambda *_: None
 """
 NO_MIXED_PRECISION = """

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from support.workflows import eventually
 
-from trainmark.spec.job import INTERRUPTED
-from trainmark.spec.paths import RunFolder
+from trainmark.job import INTERRUPTED
+from trainmark.paths import RunFolder
 from trainmark.spec.run import Optimizer
 
 # It has every kind of state: weights, Adam's moments, statistics and seeds on each replica.
@@ -21,8 +21,8 @@ def build(shape, classes):
 SLOWLY = """
 import time
 from trainmark.worker.observe import sensors
-from trainmark.worker import windows
-windows.SHORTEST_WINDOW_S = windows.LONGEST_WINDOW_S = 1e-9
+from trainmark.worker import pacer
+pacer.SHORTEST_WINDOW_S = pacer.LONGEST_WINDOW_S = 1e-9
 read = sensors.Sensors.read
 sensors.Sensors.read = lambda *given: (time.sleep(0.05), read(*given))
 """

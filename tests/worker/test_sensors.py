@@ -7,11 +7,11 @@ import pynvml
 import pytest
 from support.records import make_spec
 
+from trainmark.job import Job
 from trainmark.spec.errors import UserError
-from trainmark.spec.job import Job
 from trainmark.spec.run import Shape
 from trainmark.worker.observe.sensors import Sensors
-from trainmark.worker.turns import leaving_a_crowded_gpu
+from trainmark.worker.pacer import leaving_a_crowded_gpu
 
 
 def refuse(*_):

@@ -16,7 +16,7 @@ SETTINGS = {"epochs": 3, "optimizer": SCHEDULE, "samples": (270, 101)}
 # Plain Keras on the same batches. Only the initial weights and the order are trainmark's.
 REFERENCE = """
 import json, sys, keras, numpy as np
-from trainmark.worker.keras.initial_weights import drawn_from_numpy
+from trainmark.worker.keras.models import drawn_from_numpy
 x, y, x_test, y_test = (np.load(f"{sys.argv[1]}/{name}.npy")
                         for name in ("x_train", "y_train", "x_test", "y_test"))
 with drawn_from_numpy(0):

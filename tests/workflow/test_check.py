@@ -7,13 +7,14 @@ import sys
 import pytest
 from support.workflows import Workdir
 
+from trainmark.paths import ASSETS, StudyFolder
 from trainmark.plan.resolve import resolve_studies
 from trainmark.records.read import read_record
-from trainmark.spec.paths import ASSETS, StudyFolder
 from trainmark.study.config import Config
 from trainmark.workflow.check import _study
 
 PAIR, GPU = {"kind": "cpu", "replicas": 2}, {"kind": "gpu"}
+UNDRAWN = ("--until", "study")
 
 
 def check(here, *arguments, **variables):
@@ -32,9 +33,10 @@ def records(here):
     return list(map(read_record, StudyFolder(here.root / "results/check").runs.glob("*/*.json")))
 
 
+@pytest.mark.slow
 def test_it_trains_both_networks_with_an_all_reduce_and_never_trusts_a_stored_run(tmp_path):
-    here = Workdir(tmp_path).configure(devices={"pair": PAIR, "gpu": GPU})
-    status, output = check(here)
+    here = Workdir(tmp_path, framework=True).configure(devices={"pair": PAIR, "gpu": GPU})
+    status, output = check(here, *UNDRAWN)
     assert (status, output.splitlines()[-1]) == (0, "The check passed: 2 runs ok."), output
     seen = {record.spec.cell.network: record.evidence for record in records(here)}
     assert any("conv" in op.lower() for op in seen["mnist-cnn"].top_ops)
@@ -44,7 +46,7 @@ def test_it_trains_both_networks_with_an_all_reduce_and_never_trusts_a_stored_ru
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/keras.py").write_text("raise ImportError('it broke since')")
     path = f"{tmp_path / 'broken'}:{ASSETS / 'src'}"
-    status, output = check(here, PYTHONPATH=path)
+    status, output = check(here, *UNDRAWN, PYTHONPATH=path)
     assert status == 1
     assert "it broke since" in output
 
@@ -52,7 +54,9 @@ def test_it_trains_both_networks_with_an_all_reduce_and_never_trusts_a_stored_ru
 def test_a_run_that_the_workflow_would_keep_fails_the_check_unless_it_is_ok(tmp_path):
     here = Workdir(tmp_path).configure()
     diverging = {"grid": {"network": "mlp"}, "optimizer": {"learning_rate": 1e30}}
-    status, output = check(here, "--config", f"studies={json.dumps({'check': diverging})}")
+    status, output = check(
+        here, *UNDRAWN, "--config", f"studies={json.dumps({'check': diverging})}"
+    )
     assert status == 1
     assert "mlp-cpu-b192: diverged" in output.partition("The check failed:")[2]
 

@@ -1,17 +1,20 @@
+import os
 import subprocess
 import sys
 
 import pytest
-from support.workflows import Workdir
+from support.workflows import WITHOUT_A_FRAMEWORK, Workdir
 
-from trainmark.spec.paths import ASSETS
+from trainmark.paths import ASSETS
 
 pytestmark = pytest.mark.slow
 
 
 def test_no_fault_of_the_quick_campaign_loses_a_record_or_changes_a_loss():
     campaign = [sys.executable, ASSETS / "benchmarks/faults.py", "--quick"]
-    ended = subprocess.run(campaign, capture_output=True, text=True)
+    ended = subprocess.run(
+        campaign, env=os.environ | WITHOUT_A_FRAMEWORK, capture_output=True, text=True
+    )
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert ended.stdout.count("killed") == 4
 
@@ -33,7 +36,7 @@ def test_a_killed_worker_fails_and_the_next_invocation_resumes_it(tmp_path):
 
 
 def test_replica_rng_is_a_target_of_its_own(tmp_path):
-    Workdir(tmp_path).configure().run("replica_rng")
+    Workdir(tmp_path, framework=True).configure().run("replica_rng")
     tables = list((tmp_path / "results/replica-rng/tables").glob("*.csv"))
     assert "Dropout" in tables[0].read_text()
     assert not (tmp_path / "results/tiny").exists()

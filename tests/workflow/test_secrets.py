@@ -14,8 +14,6 @@ from support.records import make_record
 from support.workflows import Workdir
 
 from trainmark.analysis.load import load_results
-from trainmark.launch.plan import make_plan
-from trainmark.launch.queue import Queue
 from trainmark.plan.resolve import resolve_studies
 from trainmark.recipe.contents import RecipeFolder
 from trainmark.recipe.secrets import with_home_folder
@@ -24,11 +22,13 @@ from trainmark.records.manifest import write_manifest
 from trainmark.records.read import read_record
 from trainmark.records.record import CUT_OFF, Launch, Machine
 from trainmark.records.write import store
-from trainmark.report.outputs import write_report, write_tables
-from trainmark.reproduce.kit import read_kit
+from trainmark.report.outputs import render
 from trainmark.spec.errors import UserError
 from trainmark.study.config import Config
 from trainmark.study.load import load_config
+from trainmark.tools.reproduce.recipe import read_recipe
+from trainmark.workflow.planning import make_plan
+from trainmark.workflow.queue import Queue
 from trainmark.workflow.starter import start_folder
 
 MARK, USER = "Made4Up", "annlee"  # in every secret, and in the home path
@@ -182,8 +182,7 @@ def test_what_is_made_from_an_earlier_release_s_folder_is_clean(here):
         (folder := study.folder.runs / spec.key).mkdir(parents=True)
         (folder / "0-a.json").write_text(json.dumps(asdict(record)))
     (folder / "1-damaged.json").write_text("{")
-    write_tables(study.folder)
-    write_report(study.folder, [])
+    render(study.folder)
     assert [row["status"] for row in here.summary()] == ["ok", "failed"]
     assert float(here.summary()[0]["speedup"]) == 1
     assert "Change those secrets" in load_results(study.folder).notes[0]
@@ -207,15 +206,15 @@ def test_a_recipe_says_which_secret_it_needs_and_then_gives_the_same_cells(here,
     (alias,) = [name for name in os.environ if name.startswith("WITHHELD_")]
     del os.environ[alias]
     recipe = RecipeFolder(here.study)
-    lacks = " ".join(read_kit(recipe, tmp_path).lacks)
+    lacks = " ".join(read_recipe(recipe, tmp_path).lacks)
     assert f"the secret for --token. Set the variable {alias}" in lacks
-    assert "train.py names the secret variable MY_TOKEN" in read_kit(recipe, tmp_path).notes[0]
+    assert "train.py names the secret variable MY_TOKEN" in read_recipe(recipe, tmp_path).notes[0]
     theirs = load_config([recipe.config])
     (planned,) = make_plan(theirs).studies
     with pytest.raises(UserError, match=f"{alias} stands for a secret"):
-        Queue(tmp_path, theirs, "host", None).add_run(planned.study, next(iter(planned.pending())))
+        Queue(tmp_path, theirs, "host", None).add_wave(planned, 1)
     os.environ[alias] = "their own"
-    assert "the secret for" not in " ".join(read_kit(recipe, tmp_path).lacks)
+    assert "the secret for" not in " ".join(read_recipe(recipe, tmp_path).lacks)
     assert (
         resolve_studies(load_config([recipe.config]))[0].specs == resolve_studies(config)[0].specs
     )

@@ -1,6 +1,6 @@
 from support.workflows import Workdir
 
-from trainmark.spec.paths import ASSETS
+from trainmark.paths import ASSETS
 
 # The scheduler holds this lock whenever it chooses jobs or takes in those that have ended.
 SIGNALLED_UNDER_THE_LOCK = """

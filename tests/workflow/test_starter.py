@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 
 import trainmark
 from trainmark.cli import app
-from trainmark.spec.paths import ASSETS, CONFIG_FILE
+from trainmark.paths import ASSETS, CONFIG_FILE
 from trainmark.study.load import load_config
-from trainmark.workflow.reference import reference_text
+from trainmark.workflow.schema import reference_text
 from trainmark.workflow.starter import TEMPLATES, start_folder
 
 NAMES = sorted(folder.name for folder in TEMPLATES.iterdir())
@@ -91,7 +91,7 @@ def test_the_cluster_template_plans_its_jobs(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["hub", "script", "torch"])  # tests/reproduce trains keras
+@pytest.mark.parametrize("name", ["hub", "script", "torch"])  # tests/tools/reproduce trains keras
 def test_a_template_trains(name, tmp_path):
     start_folder(tmp_path, name)
     brief = "{repeats: 1, steps: 3, baseline: null, grid: {batch: 8, device: cpu}}"

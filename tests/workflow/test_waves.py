@@ -12,12 +12,12 @@ from support.workflows import Workdir, eventually
 
 def test_a_second_wave_follows_from_the_records_of_the_first(tmp_path):
     here = Workdir(tmp_path / "my studies").configure(two_waves.GRID)
-    output = here.run(*two_waves.arguments(here), **two_waves.VARIABLES)
+    output = here.run(*two_waves.arguments(here))
     *first, second = two_waves.runs_in_order(here)
     assert (sorted(first), second) == ([(100, 0), (1000, 0)], (100, 1))
     assert len(re.findall(r"^localcheckpoint next_wave:", output, re.MULTILINE)) == 2
     assert {row["batch"]: row["runs"] for row in here.summary()} == {"100": "2", "1000": "1"}
-    assert "rule train:" not in here.run("-n", *two_waves.arguments(here), **two_waves.VARIABLES)
+    assert "rule train:" not in here.run("-n", *two_waves.arguments(here))
 
 
 def test_a_dry_run_shows_the_grid_and_writes_nothing(tmp_path):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from support.workflows import Workdir
 
-from trainmark.spec.paths import ASSETS
+from trainmark.paths import ASSETS
+from trainmark.workflow.starter import start_folder
 
 
 def jobs(dry_run: str, rule: str) -> int:
@@ -19,7 +20,7 @@ def jobs(dry_run: str, rule: str) -> int:
 def test_a_crash_stops_nothing_else_and_is_all_that_the_next_invocation_trains(tmp_path):
     here = Workdir(tmp_path / "my studies")
     grid = {"network": ["mlp", "flaky"], "device": ["cpu", "gpu"], "batch": 100}
-    here.configure({"grid": grid, "trace": True}, networks=here.unreliable_network("crash"))
+    here.configure({"grid": grid}, networks=here.unreliable_network("crash"))
     hidden = {"CUDA_VISIBLE_DEVICES": "", "PATH": "/usr/bin:/bin"}  # nor is this Python on PATH
 
     output = here.run(status=1, **hidden)
@@ -38,7 +39,6 @@ def test_a_crash_stops_nothing_else_and_is_all_that_the_next_invocation_trains(t
     }
     assert here.study.report.is_file()
     assert (fine.launch.runtime, fine.launch.invocation) == ("host", crashed.launch.invocation)
-    assert (here.study.traces / f"{fine.spec.key}.json").is_file()
 
     here.order("behave")
     (here.study.figures / "my-own.png").write_bytes(b"mine")
@@ -86,6 +86,14 @@ def test_a_copy_of_the_snakefile_plans_the_same_jobs_from_layered_config(tmp_pat
     assert not (tmp_path / "out").exists()
 
 
+def test_the_default_study_has_a_job_for_each_round_and_none_that_does_nothing(tmp_path):
+    start_folder(tmp_path)
+    output = Workdir(tmp_path).run("-n", "--config", "runtime=host", CUDA_VISIBLE_DEVICES="")
+    counts = dict(re.findall(r"^(\w+) +(\d+)$", output, re.MULTILINE))
+    assert counts == {"all": "1", "data": "1", "train_round": "3", "report": "1", "total": "6"}
+    assert output.count("\n    mnist-cnn-cpu-x2-b256\n") == 3
+
+
 @pytest.mark.parametrize("program", ["snakemake", "plan"])
 def test_a_mistake_in_the_config_is_one_line_without_a_traceback(tmp_path, program):
     here = Workdir(tmp_path).configure({"epocs": 2})
@@ -113,16 +121,17 @@ def test_a_dry_run_for_a_cluster_shows_gpu_requests_on_a_host_without_one(tmp_pa
     assert "mem_mb=0," in cpu
 
 
+TRAINING = ("train", "train_on_slurm", "train_round", "train_round_on_slurm")
 ACCEPTED_LINTS = {
     # The launcher starts the container, as Snakemake has no Podman, Docker or per-rule arguments.
     # The other rules run in trainmark's own locked environment.
     "Specify a conda environment or container for each rule.": {
-        *("data", "image", "train", "train_on_slurm", "await_job", "next_wave", "replica_rng"),
-        *("tables", "plots", "report", "figures"),
+        *("data", "image", "await_job", "next_wave", "replica_rng", "report", "figures"),
+        *TRAINING,
     },
     # A declared log is wiped on each attempt, and its path cannot come from the config. Runs and
-    # replica_rng keep their own; the other two only print to the terminal.
-    "No log directive defined": {"train", "train_on_slurm", "replica_rng", "await_job", "figures"},
+    # replica_rng keep their own; the others only print to the terminal.
+    "No log directive defined": {*TRAINING, "replica_rng", "await_job", "report", "figures"},
 }
 
 

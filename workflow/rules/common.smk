@@ -2,13 +2,17 @@ import time
 from pathlib import Path
 
 
-def first_empty_wave(wildcards):
+def all_waves(study):
     """Wave 1 is planned with the DAG, so that a dry run shows it. A checkpoint plans each other."""
-    wave, planned = 1, []
-    while invocation.wave(wildcards.study, wave):
+    wave, needed = 1, invocation.outputs_of_wave(study, 1)
+    while invocation.may_go_on(study, wave):
         wave += 1
-        planned = checkpoints.next_wave.get(**wildcards, wave=wave).output
-    return planned
+        needed = checkpoints.next_wave.get(token=invocation.token, study=study, wave=wave).output
+    return needed
+
+
+def all_trained(wildcards):
+    return invocation.study_output(wildcards) or all_waves(Path(wildcards.folder).name)
 
 
 def newest_records(wildcards):
@@ -16,3 +20,7 @@ def newest_records(wildcards):
     changed = {path: path.stat().st_mtime for path in Path(wildcards.folder).glob("runs/*/")}
     # Snakemake refuses an input from the future, as a machine with a fast clock leaves them.
     return sorted((path for path in changed if changed[path] <= time.time()), key=changed.get)[-1:]
+
+
+def trained(wildcards):
+    return all_waves(wildcards.study)

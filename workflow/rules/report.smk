@@ -1,6 +1,7 @@
-rule tables:
+rule report:
+    """Tables, figures and the report, from one reading of the records."""
     input:
-        invocation.all_trained,
+        all_trained,
         newest_records,
     output:
         summary=report(
@@ -11,19 +12,7 @@ rule tables:
         ),
         runs="{folder}/tables/runs.csv",
         history="{folder}/tables/history.csv",
-    log:
-        "{folder}/logs/tables.log",
-    localrule: True
-    shell:
-        logged("render.py", "tables {wildcards.folder:q}")
-
-
-rule plots:
-    """The output is a copy of figures/, as Snakemake would delete a user's own files there."""
-    input:
-        invocation.all_trained,
-        newest_records,
-    output:
+        # A copy of figures/, as Snakemake would delete a user's own files there.
         figures=report(
             directory("{folder}/.work/figures"),
             patterns=["{figure}.png"],
@@ -31,34 +20,19 @@ rule plots:
             category="{folder}",
             subcategory="Figures",
         ),
-        for_the_report="{folder}/.work/pictures.json",
-    log:
-        "{folder}/logs/plots.log",
-    localrule: True
-    shell:
-        logged(
-            "render.py",
-            "plots {wildcards.folder:q}",
-            then="cp -R -- {wildcards.folder:q}/figures {output.figures:q}",
-        )
-
-
-rule report:
-    input:
-        rules.tables.output,
-        rules.plots.output,
-    output:
-        report(
+        page=report(
             "{folder}/report.html",
             caption="../report/report.rst",
             category="{folder}",
             subcategory="Report",
         ),
-    log:
-        "{folder}/logs/report.log",
+        # What `all` asks for. The page would not do, as a failed invocation leaves one too.
+        done=temp(touch("{folder}/.work/" + invocation.token)),
     localrule: True
+    params:
+        closing=invocation.closing_file,
     shell:
-        logged("render.py", "report {wildcards.folder:q}")
+        script("report.py", "{wildcards.folder:q} {output.figures:q} {params.closing:q}")
 
 
 rule figures:
@@ -67,4 +41,4 @@ rule figures:
     params:
         folders=invocation.stored_studies,
     shell:
-        script("render.py", "all {params.folders:q}")
+        script("figures.py", "{params.folders:q}")

@@ -4,15 +4,29 @@
 rule train:
     """Measure one run on this host, alone."""
     input:
-        invocation.data_and_image,
+        invocation.data_and_images,
     output:
         touch(f"{RUN}.trained"),
     priority: invocation.priority
     threads: EVERY_CORE
-    params:
-        ticket=f"{RUN}.json",
     shell:
-        script("launch.py", "{params.ticket:q} {threads}")
+        script("launch.py", "{output:q} {threads}")
+
+
+rule train_round:
+    """Measure one repeat of several cells on this host. They take turns."""
+    input:
+        invocation.data_and_images,
+    output:
+        touch(f"{ROUND}.trained"),
+    priority: invocation.priority
+    threads: EVERY_CORE
+    params:
+        cells=invocation.cells,
+    message:
+        "{rule}: repeat {wildcards.repeat} of {wildcards.study}, in turns:{params.cells}"
+    shell:
+        script("launch.py", "{output:q} {threads}")
 
 
 use rule train as train_on_slurm with:
@@ -23,21 +37,27 @@ use rule train as train_on_slurm with:
         **invocation.slurm_resources(),
 
 
+use rule train_round as train_round_on_slurm with:
+    output:
+        touch(f"{ROUND}.submitted"),
+    threads: 1
+    resources:
+        **invocation.slurm_resources(),
+
+
 rule await_job:
     """Wait for the job that an invocation submitted before it died."""
     output:
         touch(f"{RUN}.awaited"),
     localrule: True
-    params:
-        ticket=f"{RUN}.json",
     shell:
-        script("await_job.py", "{params.ticket:q}")
+        script("await_job.py", "{output:q}")
 
 
 checkpoint next_wave:
-    """Once a wave has its records, ask the study's policy for more. A fixed grid has one wave."""
+    """Once a wave has its records, ask the study's policy for more. A fixed grid needs no more."""
     input:
-        invocation.pending,
+        invocation.wave_before,
     output:
         QUEUE / "{token}/waves/{study}/{wave}.json",
     log:
@@ -48,9 +68,9 @@ checkpoint next_wave:
 
 
 rule study:
-    """The policy asks for nothing more."""
+    """Where `--until study` stops. No other invocation has this job."""
     input:
-        first_empty_wave,
+        trained,
     output:
         touch(QUEUE / "{token}/studies/{study}.trained"),
     localrule: True

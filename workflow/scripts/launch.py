@@ -1,12 +1,12 @@
-"""launch.py TICKET.json THREADS: measure one run and store its record."""
+"""launch.py OUTPUT THREADS: measure the runs whose jobs lie beside the rule's output."""
 
 import sys
 from pathlib import Path
 
-from trainmark.launch.launcher import launch
-from trainmark.launch.ticket import Ticket
-from trainmark.workflow.script import plain_failure
+from trainmark.launch.launcher import RunGroup, launch
+from trainmark.workflow.script import as_a_job
 
-with plain_failure():
-    ticket = Ticket.read(Path(sys.argv[1]))
-    sys.exit(launch(ticket, int(ticket.slurm["cpus_per_task"] if ticket.slurm else sys.argv[2])))
+with as_a_job():
+    group = RunGroup.read(Path(sys.argv[1]).with_suffix(".json"))
+    threads = group.resources["cpus_per_task"] if group.resources else sys.argv[2]
+    sys.exit(launch(group.jobs, int(threads)))

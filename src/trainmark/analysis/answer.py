@@ -5,10 +5,17 @@ from dataclasses import dataclass, field, replace
 
 from trainmark.analysis.findings import Finding, some_of, unmeasured
 from trainmark.analysis.grouping import grouped
-from trainmark.analysis.search_answer import search_paragraphs, winning_yaml
-from trainmark.analysis.speedup import Rate, Speedup, epoch_rate, target_rate, throughput
+from trainmark.analysis.search import search_paragraphs, winning_yaml
+from trainmark.analysis.speedup import (
+    Rate,
+    Speedup,
+    by_way,
+    epoch_rate,
+    target_rate,
+    throughput,
+    way_of,
+)
 from trainmark.analysis.summary import Row, Summary
-from trainmark.analysis.timed_alike import by_way, way_of
 from trainmark.stats.intervals import Estimate
 from trainmark.stats.rounding import with_interval
 
@@ -121,12 +128,12 @@ def _rankings(sound: list[Row], summary: Summary) -> Iterator[list[str]]:
     if rates:
         best = max(rates, key=lambda row: rates[row].value)
         contest = _Contest("best throughput", " samples/s", throughput, rates)
-        yield [*_standing(best, contest, summary), _gain(best, summary)]
+        yield [*_rank_in_words(best, contest, summary), _gain(best, summary)]
     if epochs:
         best = min(epochs, key=lambda row: epochs[row].value)
         contest = _Contest("shortest epoch", " s", epoch_rate, epochs, "takes", _TIMED)
         among = "This compares only the histories that have no step times." if rates else ""
-        yield [*_standing(best, contest, summary), _gain(best, summary), among]
+        yield [*_rank_in_words(best, contest, summary), _gain(best, summary), among]
     if not rates and not epochs:
         yield ["No setting has a timing to compare."]
     if any(row.reached for row in sound):
@@ -147,11 +154,11 @@ def _to_target(rows: list[Row], summary: Summary) -> list[str]:
     title = f"best time to {target}{among}"
     contest = _Contest(title, " s", target_rate, reliable or times, entrant=_TIMED)
     best = min(contest.values, key=lambda row: times[row].value)
-    said = _standing(best, contest, summary, f"; {best.reached_target} runs reached it")
+    said = _rank_in_words(best, contest, summary, f"; {best.reached_target} runs reached it")
     return said if reliable else [*said, "No setting reached the target in all of its runs."]
 
 
-def _standing(best: Row, contest: _Contest, summary: Summary, aside: str = "") -> list[str]:
+def _rank_in_words(best: Row, contest: _Contest, summary: Summary, aside: str = "") -> list[str]:
     """The first sentence stands alone, so it names a winner only if the runs show one."""
     others = (row for row in contest.values if row is not best)
     found = {row: summary.verdicts.lead(best.of, row.of, contest.rate) for row in others}

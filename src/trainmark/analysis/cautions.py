@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import median
 
 from trainmark.analysis.audit import Audit
+from trainmark.analysis.evidence import differences, software_of
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import Run, known, window_step_s
-from trainmark.analysis.software import differences, software_of
 from trainmark.analysis.speedup import Speedup
 from trainmark.analysis.spending import Pace, duration_words
 from trainmark.records.faults import fault_of

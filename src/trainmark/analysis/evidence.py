@@ -1,10 +1,11 @@
-"""What was seen to run, as text. What could not be observed is "unknown", never a pass."""
+"""What was seen to run, and on what software. What was not observed is "unknown", never a pass."""
 
 from collections.abc import Callable, Iterable
 
-from trainmark.analysis.labels import as_typed
+from trainmark.analysis.grouping import distinct
 from trainmark.analysis.run import Run
-from trainmark.records.record import Evidence
+from trainmark.records.record import Evidence, Record
+from trainmark.spec.cell import as_typed
 
 UNKNOWN = "unknown"
 
@@ -72,3 +73,20 @@ def observed(runs: Iterable[Run], column: str) -> str:
             parts = value if isinstance(value, list) else [value]
             values.add(UNKNOWN if value is None else " ".join(map(as_typed, parts)))
     return " / ".join(sorted(values))
+
+
+def software_of(record: Record) -> dict[str, str]:
+    launch, machine = record.launch, record.machine
+    around = {
+        "runtime": launch.runtime,
+        "image": launch.image_digest and launch.image_digest[:19],
+        "commit": launch.commit and launch.commit[:12],
+        "threads": machine.threads,
+    }
+    return machine.software | {name: str(value) for name, value in around.items() if value}
+
+
+def differences(settings: Iterable[dict[str, str]]) -> list[str]:
+    """Such as "keras 3.16.0 and 3.17.0", for each name that has several values."""
+    seen = sorted(distinct(settings).items())
+    return [f"{name} {' and '.join(values)}" for name, values in seen if len(values) > 1]

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from trainmark.analysis.load import CellRuns
 from trainmark.spec.cell import AXES, LARGEST, always_compiles, as_typed, axes_of
 
-__all__ = ["as_typed"]  # released here
 _AXIS_NAMES = {"batch": "Batch size", "jit": "JIT", "rnn_kernel": "RNN kernel"}
 _AXIS_NAMES |= {"accumulate": "Micro-batches", "compile_mode": "Compile mode"}
 # Values that say nothing away from their axis.

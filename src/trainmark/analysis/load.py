@@ -9,14 +9,14 @@ from functools import cached_property
 from trainmark.analysis.grouping import distinct, grouped
 from trainmark.analysis.old_secrets import without_secrets
 from trainmark.analysis.run import Run, measure, metric_name
+from trainmark.paths import StudyFolder
 from trainmark.records.manifest import Entry, Manifest, read_manifest
-from trainmark.records.read import current, read_shelf
+from trainmark.records.read import current, read_records
 from trainmark.records.record import Machine, Record
 from trainmark.records.timing_method import timed_alike, timed_as
 from trainmark.spec.cell import Cell
 from trainmark.spec.errors import UserError
 from trainmark.spec.metrics import Target
-from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import Shape
 from trainmark.spec.secrets import known_secrets
 
@@ -77,20 +77,20 @@ class Results:
 
 
 def load_results(folder: StudyFolder) -> Results:
-    shelf = read_shelf(folder)
+    on_disk = read_records(folder)
     manifest, problems = None, []
     if folder.manifest.exists():
         try:
             manifest = read_manifest(folder)
         except UserError as error:
             problems = [f"{error} Every record is shown, with no baseline."]
-    manifest, shelf, still_stored = without_secrets(manifest, shelf)
-    stored = [record for records in shelf.records.values() for record in records]
-    problems += shelf.problems
+    manifest, on_disk, still_stored = without_secrets(manifest, on_disk)
+    stored = [record for records in on_disk.records.values() for record in records]
+    problems += on_disk.problems
     if manifest is None and not stored:
         raise UserError(" ".join(problems[:3]) or _not_a_study(folder))
 
-    timed = {key: records for key, records in shelf.records.items() if not records[0].spec.probe}
+    timed = {key: records for key, records in on_disk.records.items() if not records[0].spec.probe}
     by_key = {key: kept for key, records in timed.items() if (kept := current(records))}
     entries = {entry.key: entry for entry in manifest.cells} if manifest else {}
     unlisted = [

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from functools import cache
 
-from trainmark.records.filtering import filtered
 from trainmark.records.manifest import Entry, Manifest
-from trainmark.records.read import Shelf
+from trainmark.records.read import StoredRecords
 from trainmark.records.record import Record
+from trainmark.records.write import filtered
 from trainmark.spec.cell import Cell
 from trainmark.spec.commands import secrets_by_place
 from trainmark.spec.secrets import Secrets, each_secret, known_secrets
@@ -18,10 +18,10 @@ STILL_STORED = (
 
 
 def without_secrets(
-    manifest: Manifest | None, shelf: Shelf
-) -> tuple[Manifest | None, Shelf, list[str]]:
+    manifest: Manifest | None, on_disk: StoredRecords
+) -> tuple[Manifest | None, StoredRecords, list[str]]:
     """As they would be stored today but for their hashes, and a note if that took any out."""
-    records = [record for each in shelf.records.values() for record in each]
+    records = [record for each in on_disk.records.values() for record in each]
     secrets, found_any = _secrets_in(records, manifest.cells if manifest else [])
     text = cache(secrets.filtered)
 
@@ -46,9 +46,9 @@ def without_secrets(
         return filtered(record, text)
 
     by_key: dict[str, list[Record]] = {}
-    for key, stored in shelf.records.items():
+    for key, stored in on_disk.records.items():
         by_key.setdefault(renamed(key, stored[0].spec.cell), []).extend(map(record_of, stored))
-    problems = shelf.problems
+    problems = on_disk.problems
     if manifest:
         for entry in manifest.cells if problems else ():
             problems = [renamed(problem, entry.cell) for problem in problems]
@@ -62,7 +62,7 @@ def without_secrets(
                 for e in manifest.cells
             ],
         )
-    return manifest, Shelf(by_key, problems), [STILL_STORED] if found_any else []
+    return manifest, StoredRecords(by_key, problems), [STILL_STORED] if found_any else []
 
 
 def _secrets_in(records: list[Record], entries: list[Entry]) -> tuple[Secrets, bool]:

@@ -1,25 +1,47 @@
-"""Where a search stands. Its policy and its report both read this, so they cannot differ."""
+"""Where a search stands, and its outcome in words. Its policy and its report both read this."""
 
+import json
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
+import yaml
 
 from trainmark.analysis.audit import audit_cells
+from trainmark.analysis.findings import some_of
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import PENDING, CellRuns
-from trainmark.analysis.rounds import Wanted, paired_runs
 from trainmark.analysis.run import Run
-from trainmark.analysis.speedup import baseline_rows, target_rate, throughput
-from trainmark.analysis.timed_alike import by_way, way_of
+from trainmark.analysis.speedup import (
+    Wanted,
+    baseline_rows,
+    by_way,
+    paired_runs,
+    target_rate,
+    throughput,
+    way_of,
+)
+from trainmark.analysis.summary import Summary
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import UNFINISHED
+from trainmark.spec.cell import Cell, Level
+from trainmark.spec.errors import counted
 from trainmark.stats import race, sequential
 from trainmark.stats.intervals import ERROR, Estimate, geometric_mean
+from trainmark.stats.rounding import with_interval
 
 # The repeats from here on time the winner afresh. They have no say in who wins.
 FIRST_FRESH = 1000
+_MOST_NAMED = 20
+_WORDS = {
+    "samples_per_s": "it trains {} samples a second",
+    "time_to_target_s": "it reaches the target in {} seconds",
+    "cost_to_target": "it costs {} to reach the target",
+    "cost_per_million_samples": "it costs {} for a million samples",
+}
 
 
 @dataclass(frozen=True)
@@ -72,12 +94,12 @@ def search_of(cells: list[CellRuns], manifest: Manifest) -> Search:
     barred |= unlike
     resolution = manifest.resolution or 0.0
     wanted = [(rows[cell].key, round_) for cell, round_ in race.next_runs(scores, resolution)]
-    standing = race.standing(scores, resolution)
-    is_resolved = not wanted and not standing.racing
-    if standing.leader is None:
+    ranking = race.ranking(scores, resolution)
+    is_resolved = not wanted and not ranking.racing
+    if ranking.leader is None:
         return Search(None, [], barred, wanted, is_resolved)
 
-    winner, tied = rows[standing.leader], [rows[cell] for cell in standing.tied]
+    winner, tied = rows[ranking.leader], [rows[cell] for cell in ranking.tied]
     over = next(iter(baseline_rows(entered, manifest.baseline)[winner]), None)
     if over and not (rates[over.key] and all(rates[over.key].values())):
         over = None
@@ -85,7 +107,7 @@ def search_of(cells: list[CellRuns], manifest: Manifest) -> Search:
     # Unless the race has shown the baseline to be worse, the gain is one more chance to say so.
     error = race.GAIN_ERROR if over and over.key in {row.key for row in tied} else ERROR
     fresh, rate, gain = _afresh(sides, manifest, error)
-    same = [rows[cell] for cell in standing.same]
+    same = [rows[cell] for cell in ranking.same]
     return Search(winner, tied, barred, wanted, is_resolved, fresh, rate, over, gain, same)
 
 
@@ -153,3 +175,102 @@ def _afresh(
         count = manifest.repeats - len(paired)
     taken = {key: own.keys() for key, own in zip(sides, fresh, strict=True)}
     return paired_runs(taken, count, FIRST_FRESH), rate, gain
+
+
+def outcome_of(summary: Summary) -> Search | None:
+    """None if the study is no search."""
+    return search_of(summary.results.cells, summary.manifest) if summary.manifest.search else None
+
+
+def quantity_of(manifest: Manifest) -> str:
+    """The column of summary.csv that the search is after."""
+    if manifest.search == "cost":
+        return "cost_to_target" if aims_at_target(manifest) else "cost_per_million_samples"
+    return "time_to_target_s" if aims_at_target(manifest) else "samples_per_s"
+
+
+def figure_of(search: Search, manifest: Manifest) -> Estimate | None:
+    """The winner's value of that quantity, from the fresh rounds."""
+    rate, quantity = search.rate, quantity_of(manifest)
+    if rate is None or quantity == "samples_per_s":
+        return rate
+    inverse = Estimate(
+        1 / rate.value, rate.high and 1 / rate.high, rate.low and 1 / rate.low, rate.n
+    )
+    return inverse.times(1e6 if quantity == "cost_per_million_samples" else 1)
+
+
+def search_paragraphs(summary: Summary) -> list[str]:
+    search = outcome_of(summary)
+    return list(_paragraphs(search, summary)) if search else []
+
+
+def winning_yaml(summary: Summary) -> str:
+    """A `grid` that holds the winner alone. Empty if there is none."""
+    search = outcome_of(summary)
+    return grid_yaml(search.winner.cell, summary) if search and search.winner else ""
+
+
+def grid_yaml(cell: Cell, summary: Summary) -> str:
+    defaults = Cell("", "", 0).levels
+    stated = {
+        axis: _as_written(level) if "." in axis else level
+        for axis, level in cell.levels.items()
+        if axis in summary.labels.axes or axis not in defaults or level != defaults[axis]
+    }
+    return yaml.safe_dump({"grid": stated}, sort_keys=False, allow_unicode=True)
+
+
+def _as_written(level: Level) -> object:
+    """A cell holds a list as text. In a grid, a bare list is several levels and null is none."""
+    if isinstance(level, str) and level.startswith(("[", "{")):
+        with suppress(ValueError):
+            return [json.loads(level)]
+    return [None] if level is None else level
+
+
+def _paragraphs(search: Search, summary: Summary) -> Iterator[str]:
+    def listed(rows: list[CellRuns]) -> str:
+        return some_of([summary.labels.cell(row) for row in rows], _MOST_NAMED, "; ")
+
+    manifest = summary.manifest
+    aim = f"The search for {(manifest.search or '').replace('_', ' ')}"
+    if search.winner is None:
+        yield f"{aim} has no winner{'' if search.finished else ' yet'}."
+    else:
+        chose = "chose" if search.is_resolved else "is led by"
+        yield f"{aim} {chose} {listed([search.winner])}. {' '.join(_figures(search, summary))}"
+        within = f"{100 * (manifest.resolution or 0):g}%"
+        if search.same:
+            yield f"These tie with it, within {within}: {listed(search.same)}."
+        if unsure := [row for row in search.tied if row not in search.same]:
+            bound = f" None of them is better by more than {within}." * search.is_resolved
+            yield f"The runs cannot tell whether these are worse: {listed(unsure)}.{bound}"
+        if not search.tied:
+            yield "Every other setting is clearly worse, or cannot win."
+    for reason, rows in grouped((why, row) for row, why in search.barred.items()).items():
+        yield f"Cannot win, as {reason}: {listed(rows)}."
+    if not search.finished:
+        raising = "raise budget_minutes and " if manifest.budget_minutes else ""
+        can_go_on = search.race_runs or search.fresh_runs
+        advice = f"{raising}run the same command again" if can_go_on else "raise resolution"
+        yield f"The search is not finished. To finish it, {advice}."
+
+
+def _figures(search: Search, summary: Summary) -> Iterator[str]:
+    manifest = summary.manifest
+    if not (figure := figure_of(search, manifest)):
+        yield "It has not been timed afresh, so its numbers in the table may flatter it."
+        return
+    said = _WORDS[quantity_of(manifest)].format(with_interval(figure))
+    yield f"Timed afresh in {counted(figure.n, 'run')}, {said}."
+    if search.baseline is search.winner:
+        yield "It is its own baseline."
+    elif search.baseline and search.gain:
+        yield (
+            f"That is {with_interval(search.gain)} times as "
+            f"{'cheap' if manifest.search == 'cost' else 'fast'} as its baseline, "
+            f"{summary.labels.cell(search.baseline)}."
+        )
+    elif manifest.baseline:
+        yield "Its baseline has no such figure to compare it with."

@@ -1,21 +1,67 @@
-"""One cell against another: speed-up over the baseline, and scaling over replicas."""
+"""One cell against another: whether they were timed alike, their speed-up, and scaling."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
+from trainmark.analysis.evidence import differences
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import Run, known
-from trainmark.analysis.software import differences
-from trainmark.analysis.timed_alike import are_alike
+from trainmark.records.faults import fault_of
+from trainmark.records.record import Record
+from trainmark.records.timing_method import timed_alike, timed_as
 from trainmark.spec.cell import LARGEST, Cell, always_compiles, axes_of, baseline_of
 from trainmark.stats import sequential
 from trainmark.stats.intervals import Estimate, LogMean, geometric_mean, log_difference, log_mean
 
+Item = TypeVar("Item")
 Rate = Callable[[Run], float | None]
 NO_COMMON_ROUND = "no round in common"
+Wanted = list[tuple[str, int]]  # keys and repeats
+
+
+def are_alike(row: CellRuns, other: CellRuns) -> bool:
+    return _agree(_ways(_records(row)), _ways(_records(other)))
+
+
+def way_of(*rows: CellRuns) -> str:
+    """It completes "It was timed"."""
+    ways = _ways(record for row in rows for record in _records(row))
+    return max(ways, key=len, default="by another program")
+
+
+def earlier_fault(row: CellRuns) -> str | None:
+    """Between two folders, the mending of a fault in trainmark would look like a change."""
+    return next(filter(None, map(fault_of, _records(row))), None)
+
+
+def by_way(items: Iterable[Item], row_of: Callable[[Item], CellRuns]) -> list[list[Item]]:
+    """In groups within which all are alike."""
+    groups: list[tuple[dict[str, Record], list[Item]]] = []
+    for item in items:
+        own = _ways(_records(row_of(item)))
+        group = next((group for group in groups if _agree(group[0], own)), None)
+        if group is None:
+            groups.append(group := ({}, []))
+        group[0].update(_ways([*group[0].values(), *own.values()]))
+        group[1].append(item)
+    return [members for _, members in groups]
+
+
+def _records(row: CellRuns) -> list[Record]:
+    return [run.record for run in row.counted]
+
+
+def _ways(records: Iterable[Record]) -> dict[str, Record]:
+    """The shortest run of each way stands for it, as a long one also suits other ways."""
+    timed = (record for record in records if record.timing.window_s)
+    return {timed_as(r): r for r in sorted(timed, key=lambda r: -sum(r.timing.window_s))}
+
+
+def _agree(ways: dict[str, Record], others: dict[str, Record]) -> bool:
+    return all(timed_alike(one, other) for one in ways.values() for other in others.values())
 
 
 @dataclass(frozen=True)
@@ -183,3 +229,16 @@ def _unlike_conditions(pairs: list[tuple[Run, Run]]) -> list[str]:
     if changed := next(filter(None, software), None):
         notes.append(f"across software: {', '.join(changed)}")
     return notes
+
+
+def paired_runs(taken: Mapping[str, Collection[int]], count: int, first: int = 0) -> Wanted:
+    """The runs for `count` more rounds that hold all these cells, given the repeats each has.
+
+    A last round that was cut off is finished. A cell that is new is not paired with old runs,
+    as the machine has drifted since.
+    """
+    last = max((n for own in taken.values() for n in own), default=first)
+    in_step = last == first or all(last - 1 in own for own in taken.values())
+    start = last + (not in_step or all(last in own for own in taken.values()))
+    rounds = range(start, start + count)
+    return [(key, n) for n in rounds for key, own in taken.items() if n not in own]

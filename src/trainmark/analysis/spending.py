@@ -35,7 +35,7 @@ def spent_s(records: Iterable[Record]) -> float:
 
 def least_s(spec: RunSpec, timed_s: float | None = None) -> float:
     """What can be said of a run before any has been made."""
-    further_s = (timed_s or 0) if spec.may_work_overtime else 0
+    further_s = (timed_s or 0) if spec.can_be_timed_further else 0
     return _start_s(spec) + max(spec.training.seconds or 0, further_s)
 
 

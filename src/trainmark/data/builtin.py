@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainmark.spec.paths import ASSETS
+from trainmark.paths import ASSETS
 from trainmark.spec.run import DataSpec
 
 _KERAS = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"

@@ -16,6 +16,7 @@ import msgspec
 from trainmark.data.builtin import BUILTINS, Builtin
 from trainmark.data.limits import check_size
 from trainmark.data.listing import Listing, list_source
+from trainmark.machine.environments import make_importable
 from trainmark.sections import Dataset, Synthetic
 from trainmark.spec.errors import UserError, suggestion
 from trainmark.spec.files import write_atomically
@@ -50,7 +51,7 @@ def data_folder(cache: Path, digest: str) -> Path:
 def prepare(name: str, entry: Dataset | None, cache: Path) -> Path:
     """The folder of x_train.npy, y_train.npy, x_test.npy and y_test.npy, made if need be."""
     folder = data_folder(cache, describe(name, entry, cache).digest)
-    if _whole(folder):
+    if is_prepared(folder):
         return folder
     if entry and entry.path is not None:
         with _naming(name, entry.path):
@@ -59,7 +60,7 @@ def prepare(name: str, entry: Dataset | None, cache: Path) -> Path:
     from trainmark.data.synthetic import synthetic_arrays
 
     with _naming(name, None), _scratch(cache) as scratch:
-        if not _whole(folder):  # unless another process made it while this one waited
+        if not is_prepared(folder):  # unless another process made it while this one waited
             if entry and entry.synthetic:
                 write_arrays(scratch / "arrays", synthetic_arrays(entry.synthetic))
             else:
@@ -104,12 +105,14 @@ def _local_spec(name: str, entry: Dataset, cache: Path, *, stored: bool) -> Data
             spec = msgspec.json.decode(memo.read_bytes(), type=DataSpec)
         except (OSError, ValueError, msgspec.DecodeError):
             return None
-        return None if stored and not _whole(data_folder(cache, spec.digest)) else spec
+        return None if stored and not is_prepared(data_folder(cache, spec.digest)) else spec
 
     if spec := remembered():
         return spec
     from trainmark.data.sources import convert
 
+    if entry.tokenizer not in (None, "bytes"):
+        make_importable("transformers", "transformers", cache)
     with _scratch(cache) as scratch:
         if not (spec := remembered()):
             # Its digest needs all of it decoded, so the arrays are kept rather than decoded twice.
@@ -150,13 +153,13 @@ def _scratch(cache: Path) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _whole(folder: Path) -> bool:
+def is_prepared(folder: Path) -> bool:
     return all((folder / f"{name}.npy").is_file() for name in _ARRAYS)
 
 
 def _publish(made: Path, folder: Path) -> None:
     """A whole folder stays as it is: runs may have its arrays mapped."""
-    if not _whole(folder):
+    if not is_prepared(folder):
         shutil.rmtree(folder, ignore_errors=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
         made.rename(folder)

@@ -3,15 +3,13 @@
 from pathlib import Path
 
 from trainmark.data.archives import unpack
-from trainmark.data.arrays import read_array_files
+from trainmark.data.arrays import read_array_files, read_cifar
 from trainmark.data.builtin import BUILTINS
-from trainmark.data.checks import check_arrays
-from trainmark.data.cifar import read_cifar
+from trainmark.data.checks import check_arrays, masks_beside, named_arrays, write_tree
 from trainmark.data.images import read_images
 from trainmark.data.listing import Listing, is_table, list_source
 from trainmark.data.store import Array, write_arrays
 from trainmark.data.texts import tokenize
-from trainmark.data.trees import masks_beside, named_arrays, write_tree
 from trainmark.sections import Dataset
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import file_digest

@@ -1,5 +1,6 @@
 """A table in delimited text, JSON or Parquet: columns of numbers, or one of text, and a target."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,6 @@ import pandas as pd
 from trainmark.data.limits import check_size
 from trainmark.data.listing import JSON_SUFFIXES
 from trainmark.data.store import Array
-from trainmark.parsing.json_lines import json_values
 from trainmark.parsing.numbers import (
     TWO_READINGS,
     TwoReadings,
@@ -32,9 +32,9 @@ from trainmark.parsing.table import (
     refuse_other_formats,
     table_with,
 )
+from trainmark.parsing.text import decode_text, json_values
 from trainmark.sections import Dataset
 from trainmark.spec.errors import UserError
-from trainmark.text import decode_text
 
 Column: TypeAlias = "pd.Series[Any]"
 TEXT_COLUMNS = ("messages", "prompt", "completion", "text")
@@ -150,14 +150,31 @@ def _footer(table: Table) -> list[Row]:
 
 
 def _of_parquet(path: Path) -> pd.DataFrame:
+    """By arro3, which is a tenth of the size of pyarrow."""
+    from arro3.core import DataType
+    from arro3.io import read_parquet
+
+    def values_of(column: Any) -> Array:
+        is_plain = DataType.is_integer(column.type) or DataType.is_floating(column.type)
+        if is_plain and not column.null_count:
+            return np.asarray(column.to_numpy())
+        return np.fromiter(column.to_pylist(), object, len(column))
+
     check_size(path.name, path.stat().st_size)
     try:
-        cells = pd.read_parquet(path)
-    except ValueError as error:
+        table = read_parquet(path).read_all()
+        of_pandas = json.loads(table.schema.metadata.get(b"pandas", b"{}"))
+        columns = [
+            (name, values_of(each))
+            for name, each in zip(table.column_names, table.columns, strict=True)
+            if name not in of_pandas.get("index_columns", [])
+        ]
+    except Exception as error:  # arro3 has no error class of its own
         cause = str(error).strip().splitlines()[0].rstrip(".")
         raise UserError(f"it cannot be read as a table ({cause}). Save it again.") from error
-    cells.columns = pd.Index([str(name).strip() for name in cells.columns])
-    return cells.set_axis(pd.RangeIndex(1, len(cells) + 1, name="row"))
+    rows = pd.RangeIndex(1, table.num_rows + 1, name="row")
+    cells = pd.DataFrame(dict(enumerate(values for _, values in columns)), rows)
+    return cells.set_axis([name.strip() for name, _ in columns], axis="columns")
 
 
 def _of_json(text: str) -> pd.DataFrame:

@@ -1,80 +1,131 @@
-"""The job of one run, or of a round that takes turns: it measures what has no record yet.
+"""What Snakemake starts: it measures one run, or the runs of a round, that have no record yet.
 
-It starts once a run, so it imports nothing heavy.
+It starts often, so it imports nothing heavy.
 """
 
+import json
+import time
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from trainmark.launch.attempt import STOPPED, announce, attempt
-from trainmark.launch.filing import file_record, read_draft
-from trainmark.launch.ticket import Ticket
+from trainmark.events import Notice, emit
+from trainmark.job import Job
+from trainmark.launch.attempt import CHECKPOINT_MARGIN_S, Attempt, Result
+from trainmark.launch.node import Outcome
+from trainmark.launch.process import Supervisor, supervising
+from trainmark.launch.store import announce, final_record, recover_draft, store_outcome
+from trainmark.machine import slurm
 from trainmark.machine.locks import host_lock
-from trainmark.records.read import read_runs, readable_draft
-from trainmark.records.record import UNFINISHED, Record
+from trainmark.records.record import UNFINISHED
 from trainmark.spec.errors import UserError
 
-__all__ = ["STOPPED", "announce", "finished_since_planning", "launch"]
+STOPPED = 130
 
 
-def launch(ticket: Ticket, threads: int) -> int:
-    """Returns the job's exit status."""
-    with nullcontext() if ticket.slurm else host_lock(exclusive=True):
-        if ticket.led_by and (tried := _tried_by_its_leader(ticket)):
-            return int(tried.status in UNFINISHED)
-        others = (Ticket.read(Path(file)) for file in ticket.company)
-        tickets = [ticket, *(other for other in others if not other.earlier_job)]
-        open_runs = [each for each in tickets if not _is_settled(each)]
-        for each in open_runs:
-            _check_unedited(each)
-        if len(open_runs) > 1:
-            from trainmark.launch.rounds import run_round
+@dataclass(frozen=True)
+class RunGroup:
+    """The runs of one Snakemake job: one alone, or those of a round that take turns."""
 
-            statuses = run_round(open_runs, threads)
-        else:
-            statuses = {each.name: attempt(each, threads) for each in open_runs}
-        if STOPPED in statuses.values():
-            return STOPPED
-        # On the host, each of the others has a job of its own that fails for it.
-        return max(statuses.values(), default=0) if ticket.slurm else statuses.get(ticket.name, 0)
+    jobs: list[Job]
+    inputs: list[str]  # the outputs of the rules that prepare their data and images
+    resources: dict[str, int | str] | None = None  # for Snakemake, if the group is submitted
+    wait_s: float = 600.0  # for its node, if it is pinned to one
+    earlier_job: str | None = None  # of SLURM, which an invocation that died submitted for them
+
+    def write(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(vars(self) | {"jobs": [job.to_dict() for job in self.jobs]}))
+
+    @classmethod
+    def read(cls, path: Path) -> "RunGroup":
+        raw: dict[str, Any] = json.loads(path.read_text())
+        return cls([Job.from_dict(job) for job in raw.pop("jobs")], **raw)
 
 
-def _is_settled(ticket: Ticket) -> bool:
-    # Its launcher was killed, or the disk was full. A checkpoint holds a cut-off run better.
-    draft = read_draft(ticket) if ticket.run.checkpoints() else readable_draft(ticket.run)
-    if draft:
-        file_record(ticket, draft)
-    # The job of an invocation that was killed may have finished the run meanwhile.
-    if finished := finished_since_planning(ticket):
-        announce(ticket, finished)
-    return finished is not None
+def launch(jobs: list[Job], threads: int) -> int:
+    """Returns the exit status."""
+    with nullcontext() if jobs[0].is_submitted else host_lock(exclusive=True):
+        jobs = [job for job in jobs if not _is_measured(job)]
+        for job in jobs:
+            _check_unedited(job)
+        checkpoints = [job.run.checkpoints()[-1:] for job in jobs]
+        with supervising() as supervisor:
+            results = _measure(jobs, threads, supervisor)
+        left = [job for job in jobs if results.get(job.run_dir) not in ("stored", "failed")]
+        if left and not supervisor.requests:
+            saved = checkpoints != [job.run.checkpoints()[-1:] for job in jobs]
+            return _go_on_later(left, progressed=saved or "stored" in results.values())
+    return STOPPED if left else int("failed" in results.values())
 
 
-def _tried_by_its_leader(ticket: Ticket) -> Record | None:
-    records = read_runs(ticket.folder, ticket.job.spec.key, ticket.job.spec.repeat)
-    new = (record for record in records[::-1] if record.id not in ticket.supersedes)
-    return next((record for record in new if record.launch.invocation == ticket.invocation), None)
+def _measure(jobs: list[Job], threads: int, supervisor: Supervisor) -> dict[str, Result]:
+    """In turns, as many at a time as there is room for. Then alone, whatever is left."""
+    results: dict[str, Result] = {}
+
+    def must_stop() -> bool:
+        return bool(supervisor.requests) or "out of time" in results.values()
+
+    if len(jobs) > 1:
+        from trainmark.launch.turns import can_take_turns, take_turns, that_fit
+
+        waiting = list(filter(can_take_turns, jobs))
+        while not must_stop() and len(group := that_fit(waiting)) > 1:
+            attempts = [
+                Attempt(replace(job, takes_turns=True), threads, supervisor, len(group) - 1)
+                for job in group
+            ]
+            take_turns(attempts, supervisor)
+            results |= {attempt.job.run_dir: attempt.finish() for attempt in attempts}
+            waiting = [job for job in waiting if job.run_dir not in results]
+    for job in jobs:
+        if not must_stop() and results.get(job.run_dir, "again alone") == "again alone":
+            results[job.run_dir] = Attempt(job, threads, supervisor).finish()
+    return results
 
 
-def _check_unedited(ticket: Ticket) -> None:
+def _is_measured(job: Job) -> bool:
+    """The job of an invocation that was killed may have finished the run meanwhile."""
+    recover_draft(job)
+    record = final_record(job)
+    if record is None or record.status in UNFINISHED:
+        return False
+    announce(job, record)
+    return True
+
+
+def _check_unedited(job: Job) -> None:
     """Or the new code's timings would be stored under the old code's hash."""
-    if not (written := ticket.network_source or ticket.network_command):
+    if not job.network:
         return
     from trainmark.study.config import Network
     from trainmark.study.networks import identified
 
-    network = Network(
-        source=ticket.network_source, command=ticket.network_command, files=ticket.network_files
-    )
-    if identified("", network, Path()).spec.digest != ticket.job.spec.network.digest:
+    network = Network(**job.network)
+    if identified("", network, Path()).spec.digest != job.spec.network.digest:
         raise UserError(
-            f"{ticket.title}: {written} was edited after this run was planned. "
-            "Run the same command again to measure the new code."
+            f"{job.title}: {network.source or network.command} was edited after this run was "
+            "planned. Run the same command again to measure the new code."
         )
 
 
-def finished_since_planning(ticket: Ticket) -> Record | None:
-    spec = ticket.job.spec
-    records = read_runs(ticket.folder, spec.key, spec.repeat)
-    new = (record for record in records if record.id not in ticket.supersedes)
-    return next((record for record in new if record.status not in UNFINISHED), None)
+def _go_on_later(jobs: list[Job], progressed: bool) -> int:
+    """At SLURM's time limit, put this job back in the queue, or else store why not.
+
+    Snakemake's `retries` could not tell a time limit from a crash or from scancel, and would stop
+    after a fixed number of attempts.
+    """
+    obstacle = "This attempt got no further than the last, so raise slurm.minutes."
+    if progressed and (allocation := slurm.allocation()):
+        emit(Notice(f"{jobs[0].title}: saved a checkpoint before the time limit; requeueing."))
+        try:
+            slurm.ask("scontrol", "requeue", allocation.job)
+        except UserError as error:
+            obstacle = f"It could not be requeued ({error}). The next invocation resumes it."
+        else:
+            # SLURM now ends this process. Were it to exit first, the job might count as failed.
+            time.sleep(CHECKPOINT_MARGIN_S)
+            return STOPPED
+    outcome = Outcome("timeout", f"It reached the job's time limit. {obstacle}")
+    return max(announce(job, store_outcome(job, outcome)) for job in jobs)

@@ -3,18 +3,17 @@
 import os
 import resource
 import signal
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from trainmark.launch.process import Cause, Ending, supervise
-from trainmark.launch.runtimes import Task, runtime_named
+from trainmark.job import INTERRUPTED, Job
+from trainmark.launch.process import Cause, Ending, Process, Supervisor, Watch
+from trainmark.launch.runtimes import runtime_named
 from trainmark.launch.runtimes.container import VENV
-from trainmark.launch.runtimes.task import READY
-from trainmark.launch.ticket import Ticket
+from trainmark.launch.runtimes.task import READY, Image, Task
+from trainmark.machine.environments import packages_of
 from trainmark.machine.gpus import (
     LOCKED,
     TURING,
@@ -27,11 +26,11 @@ from trainmark.machine.gpus import (
 )
 from trainmark.machine.hardware import gpu_lack, usable_cpus
 from trainmark.machine.software import host_build, host_libtpu, python_problem
+from trainmark.paths import ASSETS
 from trainmark.records.record import Status
+from trainmark.spec.errors import UserError
 from trainmark.spec.home import each_text
-from trainmark.spec.job import INTERRUPTED, Job
-from trainmark.spec.paths import ASSETS, PACKAGE
-from trainmark.spec.run import NO_DATA
+from trainmark.spec.run import NO_DATA, Shape
 from trainmark.spec.secrets import environment_to_reveal, revealed
 
 WORKER = ASSETS / "workflow" / "scripts" / "train.py"
@@ -54,39 +53,39 @@ class Outcome:
     other_gpu_processes: int | None = None  # before it started
 
 
-def job_file(ticket: Ticket) -> Path:
-    return ticket.run.root / "job.json"
+@dataclass(frozen=True)
+class Worker:
+    process: Process
+    outcome: Callable[[Ending], Outcome]
 
 
-def run_worker(
-    ticket: Ticket,
+def image_of(job: Job) -> Image | None:
+    return Image.read(Path(job.image)) if job.image else None
+
+
+def start_worker(
+    job: Job,
     threads: int,
+    supervisor: Supervisor,
     output: IO[Any] | None,
-    watch: Callable[[], Cause | None] = lambda: None,
+    watch: Watch = lambda: None,
     environment: Mapping[str, str] = {},
-) -> Outcome:
-    job, shape = ticket.job, ticket.job.spec.shape
-    cpus = min(threads, usable_cpus())
-    driver = find_gpus() if shape.kind == "gpu" else Driver()
-    if shape.unit and shape.unit.gpu is not None and driver.gpus:
-        alike = tuple(gpu for gpu in driver.gpus if is_model(gpu, shape.gpu_model))
-        if len(alike) != shape.unit.among:  # one that has dropped out would shift the others
-            return Outcome(
-                reason=f"The node should have {shape.unit.among} GPUs, and has {len(alike)}."
-            )
-        driver = replace(driver, gpus=(alike[shape.unit.gpu],))
-    if shortfall := _shortfall(ticket, cpus, driver):
-        return Outcome(reason=shortfall)
-
+) -> Worker:
+    """Raises UserError if the node lacks what the run needs."""
+    shape, framework, image = job.spec.shape, job.spec.cell.framework, image_of(job)
+    cpus, driver = min(threads, usable_cpus()), _driver(shape)
+    if shortfall := _shortfall(job, cpus, driver):
+        raise UserError(shortfall)
     gpus = idlest(driver.gpus, shape.replicas or 1, shape.gpu_model)
-    framework = job.spec.cell.framework
-    build = _known_build(ticket) if gpus else None
+    build = _known_build(job) if gpus else None
     # An old driver is only a diagnosis: NVIDIA's compatibility package can make up for it.
     if build and (refusal := too_old(None, gpus, framework, build)):
-        return Outcome(reason=refusal)
+        raise UserError(refusal)
     if shape.kind != "cpu":
         _allow_pinned_memory()
-    environment = {**tpu_plugin_settings(ticket), **environment}
+
+    threads_given = {"OMP_NUM_THREADS": str(shape.threads or cpus)}
+    environment = {**threads_given, **tpu_plugin_settings(job), **environment}
     if job.takes_turns and gpus:  # or the first to start would take nearly all of the card
         environment |= {
             "TF_FORCE_GPU_ALLOW_GROWTH": "true",
@@ -94,53 +93,51 @@ def run_worker(
         }
     environment |= environment_to_reveal(job.spec)
     environment |= each_text(job.spec.cell.environment, revealed)
-    threads_given = {"OMP_NUM_THREADS": str(shape.threads or cpus)}
     data = [Path(job.data_dir)] if job.spec.data != NO_DATA else []
     task = Task(
         WORKER,
-        (str(job_file(ticket)),),
+        (str(job.run.job),),
         readable=(*data, *_network_files(job)),
-        writable=(ticket.run.root,),
-        environment={**threads_given, **environment},
+        writable=(job.run.root,),
+        environment=environment,
         kind=shape.kind,
         gpus=tuple(gpu.uuid for gpu in gpus),
-        python=ticket.python,
+        python=job.python,
         inherits_all=bool(job.spec.network.command),
     )
-    image = ticket.image()
     runtime = runtime_named(image.runtime if image else "host")
     others = [gpu.processes for gpu in gpus if gpu.processes is not None]
-    with _finding_trainmark(ticket, task) as task:
-        ending = supervise(runtime, task, image, output, watch)
-    return replace(
-        outcome_of(ending, ticket.stall_s),
-        diagnosis=too_old(driver.version, gpus, framework, build or _ANY_BUILD),
-        other_gpu_processes=sum(others) if others else None,
-    )
+
+    def outcome(ending: Ending) -> Outcome:
+        return replace(
+            outcome_of(ending, job.stall_s),
+            diagnosis=too_old(driver.version, gpus, framework, build or _ANY_BUILD),
+            other_gpu_processes=sum(others) if others else None,
+        )
+
+    return Worker(supervisor.start(runtime, task, image, output, watch), outcome)
 
 
-@contextmanager
-def _finding_trainmark(ticket: Ticket, task: Task) -> Iterator[Task]:
-    """The package alone: the folder around it may be all of another Python's site-packages."""
-    if ticket.image_receipt or not (ticket.python or ticket.job.spec.network.command):
-        yield task
-        return
-    # Not in the results, as a link gives its target's path away.
-    with tempfile.TemporaryDirectory(prefix="trainmark-") as folder:
-        Path(folder, PACKAGE.name).symlink_to(PACKAGE)
-        path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-        yield replace(task, environment={"PYTHONPATH": path, **task.environment})
+def _driver(shape: Shape) -> Driver:
+    """For one GPU of a fleet, it lists only that one."""
+    driver = find_gpus() if shape.kind == "gpu" else Driver()
+    if not (shape.unit and shape.unit.gpu is not None and driver.gpus):
+        return driver
+    alike = tuple(gpu for gpu in driver.gpus if is_model(gpu, shape.gpu_model))
+    if len(alike) != shape.unit.among:  # one that has dropped out would shift the others
+        raise UserError(f"The node should have {shape.unit.among} GPUs, and has {len(alike)}.")
+    return replace(driver, gpus=(alike[shape.unit.gpu],))
 
 
-def _is_locked(image_receipt: str) -> bool:
-    return not Path(image_receipt).name.startswith(READY)
+def _is_locked(image: str) -> bool:
+    return not Path(image).name.startswith(READY)
 
 
-def _known_build(ticket: Ticket) -> Build | None:
-    framework = ticket.job.spec.cell.framework
-    if not ticket.image_receipt:
-        return None if ticket.python else host_build(framework)
-    return LOCKED[framework] if _is_locked(ticket.image_receipt) else None
+def _known_build(job: Job) -> Build | None:
+    framework = job.spec.cell.framework
+    if not job.image:
+        return None if job.python else host_build(framework)
+    return LOCKED[framework] if _is_locked(job.image) else None
 
 
 def _allow_pinned_memory() -> None:
@@ -149,19 +146,25 @@ def _allow_pinned_memory() -> None:
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
 
 
-def tpu_plugin_settings(ticket: Ticket) -> dict[str, str]:
+def tpu_plugin_settings(job: Job) -> dict[str, str]:
     """TensorFlow sees a local TPU only if these are set as it is imported. The user's own win."""
-    job, receipt = ticket.job, ticket.image_receipt
     if (job.spec.shape.kind, job.spec.cell.framework) != ("tpu", "tensorflow") or job.tpu_address:
         return {}
-    library = host_libtpu() if not receipt else _LOCKED_LIBTPU if _is_locked(receipt) else None
-    if library is None:
+    if (library := _libtpu(job)) is None:
         return {}
     settings = {
         "NEXT_PLUGGABLE_DEVICE_USE_C_API": "true",
         "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": os.environ.get("TPU_LIBRARY_PATH") or str(library),
     }
     return {name: os.environ.get(name, value) for name, value in settings.items()}
+
+
+def _libtpu(job: Job) -> Path | None:
+    if not (job.image and (image := image_of(job))):
+        return host_libtpu()
+    if image.runtime == "host":
+        return packages_of(Path(image.reference)) / "libtpu/libtpu.so"
+    return _LOCKED_LIBTPU if _is_locked(job.image) else None
 
 
 def _network_files(job: Job) -> list[Path]:
@@ -171,16 +174,16 @@ def _network_files(job: Job) -> list[Path]:
     return [*top, *(file for file in files if not any(map(file.is_relative_to, top)))]
 
 
-def _shortfall(ticket: Ticket, cpus: int, driver: Driver) -> str | None:
+def _shortfall(job: Job, cpus: int, driver: Driver) -> str | None:
     """Snakemake cuts oversized requests down without a word, and clusters are misconfigured."""
-    if ticket.cpus and cpus < ticket.cpus:
-        return f"The profile asks for {ticket.cpus} CPU cores, and the job was given {cpus}."
-    if ticket.python and (problem := python_problem(ticket.python)):
+    if job.cpus and cpus < job.cpus:
+        return f"The profile asks for {job.cpus} CPU cores, and the job was given {cpus}."
+    if job.python and (problem := python_problem(job.python)):
         return problem
-    shape = ticket.job.spec.shape
+    shape = job.spec.shape
     if shape.kind != "gpu" or not (missing := gpu_lack(shape, driver)):
         return None
-    if ticket.slurm and (devices := os.environ.get("CUDA_VISIBLE_DEVICES")):
+    if job.is_submitted and (devices := os.environ.get("CUDA_VISIBLE_DEVICES")):
         return f"SLURM granted devices {devices}, which are not the GPUs asked for. {missing}"
     return missing
 

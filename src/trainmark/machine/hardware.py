@@ -1,6 +1,7 @@
-"""What this host, or the SLURM allocation around this process, has for a profile."""
+"""What this host, an allocation or a partition's nodes have for a profile."""
 
 import os
+import platform
 import re
 import sys
 from collections import Counter
@@ -9,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from trainmark.machine import cpus, slurm
-from trainmark.machine.gpus import Driver, find_gpus, idlest
+from trainmark.machine import limits, slurm
+from trainmark.machine.gpus import Driver, find_gpus, idlest, is_model
 from trainmark.spec.errors import counted
 from trainmark.spec.run import Shape
 
@@ -18,6 +19,8 @@ _MOST_GPUS = 64
 _GOOGLE = "0x1ae0"
 # Google's vendor id is also on its virtual network and disk devices.
 _TPU_CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+# Also by the marks that sinfo appends: not responding, and in a reservation for maintenance.
+_OUT_OF_SERVICE = re.compile(r"down|drain|fail|future|maint|reboot|inval|unknown|[*$]")
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def probe() -> Hardware:
 
 def usable_cpus() -> int:
     """Not every cluster confines a job to the CPUs that it was granted."""
-    count = len(cpus.usable_cpus())
+    count = len(limits.usable_cpus())
     return min(count, slurm.granted_cpus() or count)
 
 
@@ -105,3 +108,41 @@ def gpu_lack(shape: Shape, driver: Driver) -> str | None:
 
 if __name__ == "__main__":
     print(msgspec.json.encode(probe()).decode())
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    gpus: int = 0
+    problem: str | None = None  # why nothing can run there
+
+
+def this_host(driver: Driver, gpu_model: str | None) -> Node:
+    name = os.environ.get("SLURMD_NODENAME") or platform.node()
+    return Node(name, sum(is_model(gpu, gpu_model) for gpu in driver.gpus))
+
+
+def nodes_of(partition: str | None, constraint: str | None, gpu_model: str | None) -> list[Node]:
+    """Without a partition, those of the default one."""
+    listing = slurm.ask("sinfo", "--noheader", "--all", "--Node", "--format", "%N|%P|%T|%G|%f|%E")
+    nodes = {}
+    for name, within, state, resources, features, why in (
+        row.split("|", 5) for row in listing.splitlines()
+    ):
+        is_in = within.rstrip("*") in partition.split(",") if partition else within.endswith("*")
+        if is_in and _has(features.split(","), constraint):
+            cause = "" if why == "none" else f" ({why})"
+            problem = f"Node {name} is {state}{cause}." if _OUT_OF_SERVICE.search(state) else None
+            nodes[name] = Node(name, _gpus_in(resources, gpu_model), problem)
+    return list(nodes.values())
+
+
+def _has(features: list[str], constraint: str | None) -> bool:
+    alternatives = (constraint or "").split("|")
+    return any(set(re.findall(r"[\w.-]+", each)) <= set(features) for each in alternatives)
+
+
+def _gpus_in(resources: str, model: str | None) -> int:
+    """From such as `gpu:a100:4(S:0-1),mps:400`."""
+    found = re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)(?=$|[,(])", resources)
+    return sum(int(count) for kind, count in found if model in (None, kind))

@@ -3,11 +3,11 @@
 import errno
 import fcntl
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from trainmark.events import Notice, emit
 from trainmark.spec.errors import UserError
 
 
@@ -27,7 +27,7 @@ def host_lock(*, exclusive: bool) -> Iterator[None]:
     descriptor = _open_for_everyone(path)
     try:
         if not try_lock(descriptor, mode):
-            print(f"Waiting for another trainmark job on this host ({path}).", file=sys.stderr)
+            emit(Notice(f"Waiting for another trainmark job on this host ({path})."))
             fcntl.flock(descriptor, mode)
         yield
     finally:

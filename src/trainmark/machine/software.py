@@ -10,8 +10,8 @@ from pathlib import Path
 
 from trainmark.machine.gpus import TURING, Build
 from trainmark.machine.programs import ask
+from trainmark.paths import ASSETS
 from trainmark.spec.cell import Framework, Kind
-from trainmark.spec.paths import ASSETS
 
 _DISTRIBUTIONS = {"tensorflow": ("tensorflow", "tensorflow-cpu", "tensorflow-tpu")}
 _COMPARED = ("python", "trainmark", "tensorflow", "jax", "torch", "keras", "numpy")
@@ -35,11 +35,16 @@ def _version(distribution: str) -> str | None:
 
 
 @cache
-def missing_framework(framework: Framework, kind: Kind) -> str | None:
-    """Why the host runtime cannot run it, with the command that installs it."""
-    if find_spec(framework) is None:
-        return f"{framework} is not installed. Install it with: {_command(framework, kind)}"
-    return None
+def is_installed(stack: str, kind: Kind) -> bool:
+    """Whether this Python has what an image of that stack holds, in a build for that hardware."""
+    modules = ["torch"] if stack == "pytorch" else [stack, "keras"]
+    if not all(map(find_spec, modules)):
+        return False
+    if stack == "tensorflow":
+        is_for_cpus = bool(_version("tensorflow-cpu")) and not _version("tensorflow")
+    else:
+        is_for_cpus = (_version(modules[0]) or "").endswith("+cpu")
+    return kind != "gpu" or not is_for_cpus
 
 
 @cache
@@ -64,16 +69,8 @@ def missing_tpu_library(framework: Framework) -> str | None:
     """JAX looks in these two places alone, whereas TensorFlow has builds that hold their own."""
     if framework != "jax" or host_libtpu() or "TPU_LIBRARY_PATH" in os.environ:
         return None
-    return f"jax has no TPU library. Install it with: {_command(framework, 'tpu')}"
-
-
-@cache
-def cpu_only_build(framework: Framework) -> str | None:
-    if framework == "tensorflow" and _version("tensorflow-cpu") and not _version("tensorflow"):
-        remove = "" if _made_by_make() else "pip uninstall tensorflow-cpu && "
-        command = remove + _command(framework, "gpu")
-        return f"tensorflow-cpu cannot use a GPU. Replace it with: {command}"
-    return None
+    pip = ".venv/bin/pip" if _made_by_make() else "pip"  # no extra holds libtpu
+    return f"jax has no TPU library. Install it with: {pip} install 'jax[tpu]'"
 
 
 @cache
@@ -106,19 +103,6 @@ def host_libtpu() -> Path | None:
 
 def _made_by_make() -> bool:
     return Path(sys.prefix).resolve() == (ASSETS / ".venv").resolve()
-
-
-def _command(framework: Framework, kind: Kind) -> str:
-    if (framework, kind) == ("jax", "tpu"):  # no extra holds libtpu
-        locked = "make setup EXTRAS=jax && .venv/bin/" if _made_by_make() else ""
-        return f"{locked}pip install 'jax[tpu]'"
-    if _made_by_make():  # which installs the locked versions
-        if framework == "tensorflow":
-            return f"make setup CUDA={int(kind == 'gpu')}"
-        extra = "jax-cuda" if (framework, kind) == ("jax", "gpu") else framework
-        return f"make setup EXTRAS={extra}"
-    on_gpu = {"tensorflow": "'tensorflow[and-cuda]'", "jax": "'jax[cuda12]'", "torch": "torch"}
-    return f"pip install {on_gpu[framework] if kind == 'gpu' else framework}"
 
 
 def changes_since(software: dict[str, str]) -> list[str]:

@@ -9,7 +9,6 @@ class Builtin:
     module: str  # in this package, with a build(input_shape, classes, **args)
     args: dict[str, Any] = field(default_factory=dict)
     loss: str | None = None  # a function of that module; None is cross-entropy
-    chain: bool = False  # has no effect; it stays for callers that pass it
     has_twin: bool = True  # in networks/native/, under the same name and with the same weights
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainmark.data import datasets
+from trainmark.paths import StudyFolder
 from trainmark.sections import Dataset, Synthetic
-from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import NO_DATA, DataSpec, RunSpec, Training
 from trainmark.study.config import Device
 from trainmark.study.study import Study

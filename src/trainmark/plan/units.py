@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from trainmark.machine.nodes import Node
-from trainmark.plan.fitting import check_batch
+from trainmark.machine.hardware import Node
+from trainmark.plan.resolve import check_batch
 from trainmark.spec.errors import UserError
 from trainmark.spec.run import RunSpec, Unit
 from trainmark.study.config import Device

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainmark.spec.paths import StudyFolder
+from trainmark.paths import StudyFolder
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import re
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
@@ -14,22 +15,68 @@ import msgspec
 import yaml
 
 from trainmark.data.builtin import BUILTINS
+from trainmark.parsing.text import decode_text
 from trainmark.recipe.contents import Contents, DataOrigin, RecipeFolder, Secret, SourceFile
-from trainmark.recipe.places import Places, absolute
 from trainmark.recipe.secrets import secret_variables_in, why_withheld, without_home_folder
 from trainmark.spec.files import atomic_file, file_digest
-from trainmark.spec.home import Value, each_text, with_home, without_home
+from trainmark.spec.home import Value, each_text, home_paths, with_home, without_home
 from trainmark.spec.run import DataSpec
-from trainmark.spec.secrets import ALIAS, WITHHELD, Secrets, aliases_in
+from trainmark.spec.secrets import ALIAS, WITHHELD, Secrets, aliases_in, known_secrets
 from trainmark.study.config import Config
 from trainmark.study.secrets import secrets_of
 from trainmark.study.study import Study
-from trainmark.text import decode_text
 
 MOST_MB = 100  # of all files together, as `files` may name a folder of data
 _OF_A_TOKENIZER = {".json", ".txt", ".model"}
 _IN_SPECS = ("command", "args")
 _INSTALLED = {"site-packages", "dist-packages"}
+_ELSEWHERE = Path("elsewhere")
+# A path that does not start at the working folder: alone, or as a word of a command.
+_FOREIGN_PATH = re.compile(r"(?<![^\s='\"])(?:/|~/|\.\./)[^\s:'\"]*")
+
+
+def absolute(path: str | Path) -> Path:
+    """Without `..`, but with links kept, as the code finds its files by the links' names."""
+    return Path(os.path.normpath(Path(path).expanduser().absolute()))
+
+
+class Places:
+    """Files keep their places relative to one another, so that they still find each other."""
+
+    def __init__(self, files: Iterable[Path], import_roots: Iterable[Path] = ()) -> None:
+        self._roots = [Path.cwd(), *import_roots]
+        self._files = set(files)
+        outside = [file.parent for file in self._files if not self._root_of(file)]
+        self._common = Path(os.path.commonpath(outside)) if outside else None
+
+    def _root_of(self, path: Path) -> Path | None:
+        return next((root for root in self._roots if path.is_relative_to(root)), None)
+
+    def of(self, path: Path) -> str | None:
+        """None unless it is one of the files, or the folder of some."""
+        if path not in self._files and not any(file.is_relative_to(path) for file in self._files):
+            return None
+        if not (root := self._root_of(path) or self._common) or not path.is_relative_to(root):
+            return None
+        place = path.relative_to(root)
+        for home in map(Path, home_paths()):
+            if root in home.parents and path.is_relative_to(home):
+                place = "home" / path.relative_to(home)
+        return (place if self._root_of(path) else _ELSEWHERE / place).as_posix()
+
+    def rewritten(self, value: Any) -> Any:
+        """Part of a config, with each path to these files made to start at the recipe's."""
+        if isinstance(value, dict):
+            return {key: self.rewritten(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.rewritten(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        # As a whole first, since a path may hold spaces. A source ends in :FUNCTION.
+        path, colon, function = value.partition(":")
+        if _FOREIGN_PATH.match(path) and (place := self.of(absolute(path))):
+            return f"{place}{colon}{function}"
+        return _FOREIGN_PATH.sub(lambda word: self.of(absolute(word[0])) or word[0], value)
 
 
 def write_recipe(study: Study, config: Config) -> None:
@@ -82,11 +129,11 @@ def write_recipe(study: Study, config: Config) -> None:
         stale.unlink()
 
 
-def write_locks(study: Study, image_locks: Sequence[Path], *, on_host: bool) -> None:
+def write_locks(study: Study, locks: Mapping[str, str], *, on_host: bool) -> None:
     """Of the software that is about to measure the study."""
     folder = RecipeFolder(study.folder).locks
-    for lock in image_locks:
-        _keep(folder / lock.name, lock.read_bytes())
+    for name, text in locks.items():
+        _keep(folder / name, known_secrets().filtered(text).encode())
     if on_host:
         # Names and versions alone: the address that a package came from may hold a login.
         found = (package.metadata for package in metadata.distributions())
@@ -167,6 +214,7 @@ def _own_config(
     own["networks"] = {name: _moved(entry, places) for name, entry in own["networks"].items()}
     for entry in own["datasets"].values():
         entry |= places.rewritten({key: entry[key] for key in entry.keys() - {"path"}})
+    whole.get("images", {}).pop("locks", None)  # the recipe has those that were used
     own["images"] = places.rewritten(whole.get("images", {}))
     return {key: value for key, value in own.items() if value} | {"studies": {name: settings}}
 

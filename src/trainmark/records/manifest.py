@@ -6,12 +6,12 @@ from typing import Literal
 
 import msgspec
 
+from trainmark.paths import StudyFolder
 from trainmark.records.read import read_versioned
 from trainmark.records.record import FORMAT
 from trainmark.spec.cell import Cell, Level
 from trainmark.spec.files import write_atomically
 from trainmark.spec.metrics import Target
-from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import Shape
 from trainmark.spec.secrets import known_secrets
 

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import msgspec
 
+from trainmark.paths import RunFolder, StudyFolder
 from trainmark.records.record import FORMAT, NEWEST_FORMAT, UNFINISHED, Record
 from trainmark.spec.errors import UserError
-from trainmark.spec.paths import RunFolder, StudyFolder
 
 Stored = TypeVar("Stored")
 
@@ -74,16 +74,16 @@ def _inconsistency(record: Record) -> str | None:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class StoredRecords:
     """A study's records by the key of their spec, and a sentence for each unusable file."""
 
     records: dict[str, list[Record]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
 
-def read_shelf(folder: StudyFolder, keys: Iterable[str] | None = None) -> Shelf:
+def read_records(folder: StudyFolder, keys: Iterable[str] | None = None) -> StoredRecords:
     """Every record under runs/, or only those with one of `keys`, superseded or not."""
-    shelf = Shelf()
+    on_disk = StoredRecords()
     by_hash = keys is not None
     if keys is None:
         keys = sorted(path.name for path in folder.runs.glob("*/"))
@@ -97,15 +97,15 @@ def read_shelf(folder: StudyFolder, keys: Iterable[str] | None = None) -> Shelf:
                 record = read_record(path)
                 found[record.id] = record
             except UserError as error:
-                shelf.problems.append(str(error))
+                on_disk.problems.append(str(error))
         if found:
-            shelf.records[key] = sorted(found.values(), key=_order)
-    return shelf
+            on_disk.records[key] = sorted(found.values(), key=_order)
+    return on_disk
 
 
 def read_runs(folder: StudyFolder, key: str, repeat: int | None = None) -> list[Record]:
     """A cell's records. A damaged one does not count, so its run is measured again."""
-    records = read_shelf(folder, [key]).records.get(key, [])
+    records = read_records(folder, [key]).records.get(key, [])
     return [record for record in records if repeat in (None, record.spec.repeat)]
 
 

@@ -43,7 +43,7 @@ class Timing:
     window_s: list[float] = field(default_factory=list)
     resumed_at_steps: list[int] = field(default_factory=list)
     suspended_at_steps: list[int] = field(default_factory=list)
-    in_turns: bool | None = None  # its windows were cut as turns, even if it had no company
+    in_turns: bool | None = None  # its windows were cut as turns, even if it ran alone
     least_s: float | None = None  # the study's `timed_seconds`
 
 

@@ -1,13 +1,17 @@
-"""Writing records. The worker uses this too: standard library only."""
+"""Writing records, without secrets. The worker uses this too: standard library only."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from trainmark.records.filtering import filtered
-from trainmark.records.record import Record
+from trainmark.paths import RunFolder, StudyFolder
+from trainmark.records.record import CUT_OFF, Record, now
 from trainmark.spec.files import write_atomically
-from trainmark.spec.paths import StudyFolder
+from trainmark.spec.home import each_text, without_home
+from trainmark.spec.secrets import ALIAS, known_secrets
+from trainmark.spec.world import World
 
 
 def to_json(record: Record) -> str:
@@ -25,3 +29,34 @@ def store(folder: StudyFolder, record: Record) -> Path:
     path = folder.runs / record.spec.key / f"{record.spec.repeat}-{record.id}.json"
     write_atomically(path, to_json(record))
     return path
+
+
+def write_draft(run: RunFolder, world: World, record: Record) -> None:
+    """The record as the worker leaves it for the launcher."""
+    if world.rank == 0:
+        write_atomically(run.draft, to_json(replace(record, ended_at=now())))
+
+
+def keep_draft(run: RunFolder, world: World, record: Record) -> None:
+    """What stands if the process is killed now. A full disk costs this, not the run."""
+    with suppress(OSError):
+        write_draft(run, world, replace(record, status="failed", reason=CUT_OFF))
+
+
+def filtered(record: Record, text: Callable[[str], str] | None = None) -> Record:
+    """Its spec already has aliases, and keeps its hash."""
+    text = text or known_secrets().filtered
+    spec, evidence, origin = record.spec, record.evidence, record.origin
+    levels = spec.cell.environment if spec.cell.dotted else {}
+    hidden = {name: level for name, level in levels.items() if ALIAS.search(level)}
+    settings = {name: hidden.get(name) or text(v) for name, v in record.machine.settings.items()}
+    return replace(
+        record,
+        reason=record.reason if record.reason == CUT_OFF else text(record.reason),
+        warnings=list(map(text, record.warnings)),
+        # A dataset's name, which may hold a tokenizer's path, is no part of the hash.
+        spec=replace(spec, data=each_text(spec.data, without_home)),
+        machine=replace(record.machine, settings=settings),
+        evidence=evidence and replace(evidence, top_ops=each_text(evidence.top_ops, text)),
+        origin=origin and replace(origin, file=text(origin.file)),
+    )

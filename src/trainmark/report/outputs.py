@@ -4,30 +4,33 @@ Plotting and pandas are slow to import, so only the functions that need them imp
 """
 
 import gc
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 from trainmark.analysis.load import load_results
+from trainmark.analysis.search import Search, figure_of, grid_yaml, outcome_of, quantity_of
 from trainmark.analysis.summary import Summary, summarise
-from trainmark.report.best import write_best
-from trainmark.report.figures.picture import Picture
-from trainmark.report.tables.display import paper_table, summary_table
+from trainmark.paths import StudyFolder
+from trainmark.report.page import Picture
+from trainmark.report.tables.display import markdown, paper_table, summary_table
 from trainmark.report.tables.latex import latex, numbers
-from trainmark.report.tables.markdown import markdown
-from trainmark.report.tables.terminal import show, show_answer
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import atomic_file, write_atomically
-from trainmark.spec.paths import StudyFolder
+from trainmark.stats.intervals import Estimate
 
 _SUFFIXES = ("png", "pdf")
 
 
-def render(folder: StudyFolder) -> None:
+def render(folder: StudyFolder) -> Summary:
     """Tables, figures and the report, from one reading of the records."""
     with _rendering(folder) as summary:
         _write_tables(summary, folder)
         _write_report(summary, _write_figures(summary, folder), folder)
+    return summary
 
 
 def write_tables(folder: StudyFolder) -> None:
@@ -35,32 +38,9 @@ def write_tables(folder: StudyFolder) -> None:
         _write_tables(summary, folder)
 
 
-def write_figures(folder: StudyFolder) -> list[Picture]:
-    with _rendering(folder) as summary:
-        return _write_figures(summary, folder)
-
-
-def write_report(folder: StudyFolder, drawn: list[Picture] | None = None) -> None:
-    """It never takes the figures on the disk, which may be older than the records."""
-    with _rendering(folder) as summary:
-        if drawn is None:
-            from trainmark.report.figures.catalogue import pictures
-
-            drawn = pictures(summary, ["png"])
-        _write_report(summary, drawn, folder)
-
-
-def print_summary(folder: StudyFolder) -> None:
-    show(_read(folder), folder)
-
-
-def print_answer(folder: StudyFolder) -> None:
-    show_answer(_read(folder), folder)
-
-
 @contextmanager
 def _rendering(folder: StudyFolder) -> Iterator[Summary]:
-    summary = _read(folder)
+    summary = read_summary(folder)
     for problem in summary.results.problems:
         print(f"trainmark: in {folder.root}, {problem}", file=sys.stderr)
     gc.freeze()
@@ -75,7 +55,7 @@ def _rendering(folder: StudyFolder) -> Iterator[Summary]:
         gc.unfreeze()
 
 
-def _read(folder: StudyFolder) -> Summary:
+def read_summary(folder: StudyFolder) -> Summary:
     """Records hold millions of floats and no cycles: the collector would only rescan them."""
     collecting = gc.isenabled()
     gc.disable()
@@ -116,3 +96,40 @@ def _write_report(summary: Summary, drawn: list[Picture], folder: StudyFolder) -
     from trainmark.report.page import report_html
 
     write_atomically(folder.report, report_html(summary, drawn))
+
+
+def best_file(folder: StudyFolder) -> Path:
+    return folder.root / "best.json"
+
+
+def write_best(summary: Summary, folder: StudyFolder) -> None:
+    """A study that is no longer a search must not keep its old winner."""
+    if search := outcome_of(summary):
+        write_atomically(best_file(folder), json.dumps(_outcome(search, summary), indent=2) + "\n")
+    elif not summary.results.problems:
+        best_file(folder).unlink(missing_ok=True)
+
+
+def _outcome(search: Search, summary: Summary) -> dict[str, Any]:
+    manifest, winner = summary.manifest, search.winner
+    is_baseline = winner is not None and search.baseline is winner
+    return {
+        "best": winner.cell.levels if winner else None,
+        "tied": [row.cell.levels for row in search.tied],
+        "same": [row.cell.levels for row in search.same],
+        "finished": search.finished,
+        "search": manifest.search,
+        "resolution": manifest.resolution,
+        "quantity": quantity_of(manifest),
+        "figure": _bounded(figure_of(search, manifest)),
+        "baseline": search.baseline.cell.levels if search.baseline else None,
+        "gain": _bounded(Estimate(1.0, 1.0, 1.0, 0) if is_baseline else search.gain),
+        "cannot_win": [{"cell": row.cell.levels, "why": why} for row, why in search.barred.items()],
+        "yaml": grid_yaml(winner.cell, summary) if winner else None,
+    }
+
+
+def _bounded(estimate: Estimate | None) -> dict[str, float | None] | None:
+    if estimate is None:
+        return None
+    return {"value": estimate.value, "low": estimate.low, "high": estimate.high, "runs": estimate.n}

@@ -1,36 +1,45 @@
 """report.html: one file that needs no network."""
 
 from base64 import b64encode
+from dataclasses import dataclass
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, Template
 
 from trainmark.analysis.answer import answers, left_out, not_measured
-from trainmark.analysis.evidence import EVIDENCE, observed
+from trainmark.analysis.evidence import EVIDENCE, observed, software_of
 from trainmark.analysis.findings import some_of, warnings_by_advice
 from trainmark.analysis.grouping import distinct
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns
-from trainmark.analysis.software import software_of
 from trainmark.analysis.summary import Row, Summary
 from trainmark.records.record import Record
-from trainmark.report.figures.picture import Picture
 from trainmark.report.tables.display import REHEARSAL, summary_table
 from trainmark.spec.run import RunSpec
-from trainmark.stats.rounding import rounded
+from trainmark.stats.rounding import rounded, with_interval
 
 _MOST_OPS = 5
 
 
-def page_template(name: str) -> Template:
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    caption: str
+    width_in: float
+    files: dict[str, bytes]  # by suffix
+
+
+def page_template(name: str, package: str = "trainmark.report") -> Template:
+    """From the package's templates/, which may build on the report's."""
     environment = Environment(
-        loader=PackageLoader(__name__.rpartition(".")[0]),
+        loader=ChoiceLoader([PackageLoader(package), PackageLoader("trainmark.report")]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"some_of": some_of, "base64": lambda data: b64encode(data).decode()}
+    environment.filters |= {"some_of": some_of, "with_interval": with_interval}
+    environment.filters["base64"] = lambda data: b64encode(data).decode()
     return environment.get_template(name)
 
 

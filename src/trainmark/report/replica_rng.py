@@ -6,14 +6,13 @@ from pathlib import Path
 import msgspec
 import pandas as pd
 
+from trainmark.paths import StudyFolder
 from trainmark.report.tables.csv_files import write_frame
-from trainmark.report.tables.display import Column, Field, Table
+from trainmark.report.tables.display import Column, Field, Table, markdown
 from trainmark.report.tables.latex import latex
-from trainmark.report.tables.markdown import markdown
-from trainmark.report.tables.terminal import print_table
+from trainmark.report.terminal import print_table
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import write_atomically
-from trainmark.spec.paths import StudyFolder
 
 
 @dataclass(frozen=True)

@@ -195,7 +195,7 @@ class RunSpec:
         return (self.shape.replicas or 1) if self.workload in ("torch", "all-reduce") else 1
 
     @property
-    def may_work_overtime(self) -> bool:
+    def can_be_timed_further(self) -> bool:
         """A probe is not compared, and without a history all timed steps count as training."""
         return not self.probe and self.data != NO_DATA
 

@@ -27,7 +27,7 @@ _FAR = math.log(1.5)
 
 
 @dataclass(frozen=True)
-class Standing:
+class Ranking:
     leader: int | None  # None if no cell can win
     tied: list[int]  # not shown to be behind the leader, best first
     racing: list[int]  # the leader and all that need more rounds, if any do
@@ -55,18 +55,18 @@ def next_runs(scores: np.ndarray, resolution: float) -> list[tuple[int, int]]:
     # The stretch that was begun last may have been cut off, and is finished as it was planned.
     end = next(look for look in LOOKS if look >= begun)
     start = max((look for look in LOOKS if look < begun), default=0)
-    if start and (rest := missing(standing(scores[:, :start], resolution).racing, start, end)):
+    if start and (rest := missing(ranking(scores[:, :start], resolution).racing, start, end)):
         return rest
     following = next((look for look in LOOKS if look > end), end)
-    return missing(standing(scores, resolution).racing, end, following)
+    return missing(ranking(scores, resolution).racing, end, following)
 
 
-def standing(scores: np.ndarray, resolution: float) -> Standing:
+def ranking(scores: np.ndarray, resolution: float) -> Ranking:
     """The best cell is the leader or tied with it, except with a chance of 5%."""
     ran = np.isfinite(scores)
     cells = np.flatnonzero(ran[:, :1].any(axis=1) & ~(scores == OUT).any(axis=1))
     if len(cells) < 2:
-        return Standing(int(cells[0]) if len(cells) else None, [], [])
+        return Ranking(int(cells[0]) if len(cells) else None, [], [])
     kept = np.ix_(cells, ran[cells].any(axis=0))
     ran = ran[kept]
     values = np.where(ran, scores[kept], 0.0)
@@ -75,7 +75,7 @@ def standing(scores: np.ndarray, resolution: float) -> Standing:
     leader, rivals = order[0], order[1:]
     if freedom < 1:
         is_near = (merit[order] >= merit[leader] - _NEAR) | (np.arange(len(order)) < _FEWEST_NEAR)
-        return Standing(int(cells[leader]), cells[rivals].tolist(), cells[order[is_near]].tolist())
+        return Ranking(int(cells[leader]), cells[rivals].tolist(), cells[order[is_near]].tolist())
 
     common = ran[rivals] & ran[leader]
     rounds = common.sum(axis=1)
@@ -103,7 +103,7 @@ def standing(scores: np.ndarray, resolution: float) -> Standing:
     threats = cells[rivals[(reach >= math.log1p(resolution)) | (is_tied & (reach < 0))]]
     first = int(cells[leader])
     racing = [first, *threats.tolist()] if len(threats) else []
-    return Standing(first, cells[rivals[is_tied]].tolist(), racing, same.tolist())
+    return Ranking(first, cells[rivals[is_tied]].tolist(), racing, same.tolist())
 
 
 def _fit(values: np.ndarray, ran: np.ndarray) -> tuple[np.ndarray, float, int]:

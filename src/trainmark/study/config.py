@@ -22,7 +22,6 @@ from trainmark.sections import (
     Section,
     Seed,
     Several,
-    Synthetic,
     Word,
     tidy_key,
 )
@@ -31,11 +30,6 @@ from trainmark.spec.metrics import Direction
 from trainmark.spec.run import Shape, Task
 from trainmark.study.axes import Axis, OptimizerConfig, Selector, number_or
 
-# Released here.
-__all__ = [
-    "Axis", "Count", "Dataset", "OptimizerConfig", "Section", "Selector", "Synthetic", "Word",
-    "tidy_key",
-]  # fmt: skip
 LENGTHS = ("epochs", "steps", "seconds")
 TARGETS = ("target", "target_accuracy")
 ORIGINS = ("source", "transformers", "timm", "torchvision", "command")
@@ -96,6 +90,8 @@ class Device(Section):
     def _fits_its_kind(self) -> Self:
         if self.address and self.kind != "tpu":
             raise ValueError("only a TPU has an address. Remove it, or set kind: tpu.")
+        if self.address and "@" in self.address:  # it would be stored, and no TPU asks for one
+            raise ValueError("a TPU's address takes no login. Remove all up to the @.")
         if self.slurm.gpu_model and self.kind != "gpu":
             raise ValueError("only a GPU has a slurm.gpu_model. Remove it, or set kind: gpu.")
         if self.nodes > 1 and self.kind == "tpu":
@@ -145,6 +141,7 @@ class Network(Section):
 class Images(Section):
     base: str | None = None
     requirements: str | None = None
+    locks: str | None = None
 
 
 class TargetConfig(Section):

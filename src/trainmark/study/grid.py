@@ -8,7 +8,8 @@ from typing import Any
 
 from trainmark.spec.cell import AXES, LARGEST, Cell, Framework, always_compiles, as_level
 from trainmark.spec.errors import UserError, suggestion
-from trainmark.study.config import Device, Selector, StudyConfig
+from trainmark.study.axes import Selector
+from trainmark.study.config import Device, StudyConfig
 
 MAX_CELLS = 50_000
 MAX_RUNS = 500_000

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from trainmark.machine.environments import make_importable
 from trainmark.spec.errors import UserError, cannot_fetch
 from trainmark.spec.files import file_digest
 from trainmark.spec.run import Library
@@ -24,12 +25,12 @@ def fetched(library: Library, name: str, pretrained: bool, cache: Path) -> tuple
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             (made := Path(scratch, "model")).mkdir()
+            if library != "transformers":  # only the library knows where its weights are
+                make_importable(library, "pytorch", cache)
+            elif "/" not in name:
+                make_importable(library, "transformers", cache)
             try:
                 _FETCHERS[library](name, pretrained, made)
-            except ImportError as error:
-                raise UserError(
-                    f"{library}: fetching weights needs {error.name} on this host. Install it."
-                ) from error
             except (OSError, ValueError, RuntimeError) as error:
                 raise UserError(f"{library}: {cannot_fetch(name, error)}") from error
             files = sorted(path for path in made.iterdir() if path.is_file())

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from trainmark.paths import ASSETS, CONFIG_FILE
 from trainmark.sections import tidy_key
 from trainmark.spec.errors import UserError, suggestion
-from trainmark.spec.paths import ASSETS, CONFIG_FILE
 from trainmark.study.arguments import AS_TYPED, FILES_AS_TYPED
 from trainmark.study.config import LENGTHS, ORIGINS, TARGETS, Config
 from trainmark.study.secrets import with_aliases

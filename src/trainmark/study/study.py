@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trainmark.paths import StudyFolder
 from trainmark.records.manifest import Entry, Layout, Manifest
+from trainmark.sections import Dataset
 from trainmark.spec.cell import LARGEST, Level
 from trainmark.spec.metrics import Target
-from trainmark.spec.paths import StudyFolder
 from trainmark.spec.run import RunSpec
 from trainmark.spec.support import unsupported_reason
-from trainmark.study.config import Dataset, Device, StudyConfig
+from trainmark.study.config import Device, StudyConfig
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 import yaml
 
+from trainmark.parsing.text import decode_text
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import read_at_most
-from trainmark.text import decode_text
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 200_000

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trainmark.spec.job import Job
+from trainmark.job import Job
 
 DATA_SHARE_OF_MEMORY = 0.25
 PIECE_BYTES = 32 * 2**20
@@ -116,6 +116,10 @@ class Feed:
     @property
     def kind(self) -> str:
         return "streamed" if self.resident is None else self._engine.data_place
+
+    @property
+    def steps_ahead(self) -> int:
+        return PIECES_AHEAD * self._piece_steps if self.resident is None else 0
 
     def resident_sizes(self, steps: int, batch: int) -> set[int]:
         """In bytes, as stored and with rows padded to words.

@@ -9,11 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from trainmark.job import INTERRUPTED, Job
 from trainmark.machine.programs import die_with_parent
 from trainmark.records.record import CUT_OFF, Record
 from trainmark.spec.files import write_atomically
-from trainmark.spec.job import INTERRUPTED, Job
-from trainmark.spec.paths import RunFolder
 from trainmark.spec.secrets import known_secrets
 from trainmark.spec.world import LOOPBACK, World
 from trainmark.worker.observe.sensors import FAMILY
@@ -68,7 +67,7 @@ def run_local_ranks(job: Job, node: World, work: Callable[[], None]) -> int:
 
 
 def _tell_the_cause(job: Job, rank: int, status: int) -> int:
-    draft, noted = RunFolder(Path(job.run_dir)).draft, _failure_file(job, rank)
+    draft, noted = job.run.draft, _failure_file(job, rank)
     verdict = json.loads(noted.read_text()) if noted.exists() else ["failed", CUT_OFF]
     if draft.exists():
         changes = dict(zip(("status", "reason"), verdict, strict=True))

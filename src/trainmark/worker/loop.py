@@ -1,246 +1,147 @@
-"""The training loop: one for every workload and every length of run."""
+"""One run from top to bottom: warm up, take windows, and only then look at what ran."""
 
 import math
 import signal
 import time
 from collections.abc import Callable
-from datetime import timedelta
-from itertools import takewhile
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from trainmark.spec.job import Job
-from trainmark.spec.paths import RunFolder
-from trainmark.spec.run import NO_DATA, RunSpec
+from trainmark.job import Job
+from trainmark.records.record import REVISION, Curve, History, Record, Timing
+from trainmark.records.write import keep_draft
+from trainmark.spec.run import NO_DATA
 from trainmark.spec.world import World
-from trainmark.worker import checkpoint
-from trainmark.worker.observe.sensors import Sensors
+from trainmark.worker.examine import examine
+from trainmark.worker.observe.provenance import software_versions
+from trainmark.worker.observe.sensors import peak_host_memory_mb
 from trainmark.worker.outcomes import Interrupted
-from trainmark.worker.progress import Progress
-from trainmark.worker.suspensions import Suspensions
-from trainmark.worker.turns import await_turn
-from trainmark.worker.windows import Turns, Windows, in_windows, lead_and_rest
-from trainmark.worker.workload import Clock, OnWindow, Workload
+from trainmark.worker.pacer import Pacer, leaving_a_crowded_gpu
+from trainmark.worker.progress import Progress, load_checkpoint
+from trainmark.worker.timer import Suspensions, Timer
+from trainmark.worker.training import Training, sample_order, some_batches
+from trainmark.worker.workload import Clock, Workload
 
-STEPS_WITHOUT_DATA = 100_000  # stand for an epoch
-CURVE_POINTS = 100
-LOG_EVERY_S = DRAFT_EVERY_S = 10.0
+WARMUP_S = 0.1
 
 
-def sample_order(spec: RunSpec, epoch: int) -> np.ndarray:
-    """An epoch's batches, a row each. The order depends on the seed and the epoch alone."""
-    if spec.data == NO_DATA:
-        return np.zeros((STEPS_WITHOUT_DATA, 0), int)
-    shuffled = np.random.RandomState([spec.run_seed, epoch]).permutation(spec.data.train_samples)
-    return shuffled[: spec.steps_per_epoch * spec.cell.batch].reshape(-1, spec.cell.batch)
+def measure_run(
+    job: Job,
+    workload: Workload,
+    record: Record,
+    world: World,
+    clock: Clock = time.perf_counter,
+    on_trained: Callable[[Record], None] = lambda _: None,
+) -> Record:
+    pacer, hardware = Pacer(job, workload, world), record.machine.hardware
+    pacer.wait("load")
+    with leaving_a_crowded_gpu(job):
+        workload.load()
+        initial = workload.snapshot()
+        job.run.heartbeat.touch()
+        timing, step_s = _warm_up(job, workload, clock)
+
+    progress, state = Progress(record.started_at, hardware, timing, revision=REVISION), initial
+    if resumed := load_checkpoint(job.run, initial, hardware):
+        progress, state = resumed
+        progress.timing.resumed_at_steps.append(progress.step)
+        print(f"Resuming at step {progress.step}.", flush=True)
+    progress.time_as(job.interleaved, job.least_timed_s)
+    workload.restore(state)
+    record = _holding(progress, record, workload)
+
+    signal.signal(signal.SIGTERM, lambda *_: setattr(pacer, "must_stop", True))
+    draft = partial(keep_draft, job.run, world, record)
+    timer = Timer(job, workload, pacer, progress, step_s, clock, draft)
+    training = Training(timer, progress, world)
+    training.run()
+    record = _with_cost(record, timer)
+    on_trained(record)
+    if not training.diverged:
+        _time_further(timer)
+    record = replace(record, disturbance=timer.sensors.disturbance())
+    if training.diverged:
+        reason = f"The loss was not finite by step {progress.step}; lower the learning rate."
+        return replace(record, status="diverged", reason=reason)
+
+    keep_draft(job.run, world, record)
+    return examine(job, workload, world, pacer, initial, progress, record)
 
 
-class TrainingLoop:
-    def __init__(
-        self,
-        job: Job,
-        workload: Workload,
-        progress: Progress,
-        step_s: float,
-        world: World,
-        clock: Clock = time.perf_counter,
-    ) -> None:
-        self.job, self.workload, self.progress = job, workload, progress
-        self.world, self.clock = world, clock
-        self.spec = spec = job.spec
-        self.folder = RunFolder(Path(job.run_dir))
-        self.sensors = Sensors(spec.shape, progress.sensors, clock)
-        self.diverged = False
-        self._last_step = spec.total_steps
-        self._epoch_steps = STEPS_WITHOUT_DATA if spec.data == NO_DATA else spec.steps_per_epoch
-        self._step_s = step_s
-        self._windows = Windows.of(self._length_s(step_s), step_s)
-        self._suspensions = Suspensions()
-        self.terminated = self._interrupted = self._out_of_time = False
-        self._saved_at = self._logged_at = clock()
-        self._drafted_at = -math.inf
-        self._evaluates = spec.data.test_samples > 0
+def _warm_up(job: Job, workload: Workload, clock: Clock) -> tuple[Timing, float]:
+    """The time of compilation and of warm-up, and an estimate of a step's."""
 
-    def run(self, keep_draft: Callable[[], None] = lambda: None) -> None:
-        spec, progress, workload = self.spec, self.progress, self.workload
-        self._keep_draft = keep_draft
-        signal.signal(signal.SIGTERM, self._note_sigterm)
-        self._out_of_time = self._agreed(self._time_is_up())[0]
-        # A checkpoint may have been saved after an epoch's last step but before its evaluation.
-        while progress.epoch_losses or not self._finished():
-            rate = spec.training.optimizer.rate(spec.cell.batch, progress.epoch)
-            workload.set_learning_rate(rate)
-            if self.job.interleaved:  # by the pace so far, as a short warm-up misjudges it
-                [step_s] = workload.largest_on_any_rank([self._usual_step_s()])
-                length_s, kind = self._length_s(step_s), spec.shape.kind
-                self._windows = Turns.of(length_s, step_s, kind, workload.steps_ahead)
-            order = self._coming_epochs(rate)[len(progress.epoch_losses) :]
-            if self._last_step:
-                order = order[: self._last_step - progress.step]
-            if len(order) and not self._finished():
-                self._train(self._windows.cut(order))
-            if self._interrupted:
-                raise Interrupted
-            test = self._evaluate() if self._evaluates and not self.diverged else None
-            while progress.epoch_losses:
-                progress.end_epoch(rate or None, test, workload.has_metric, self._epoch_steps)
-            if self._suspensions.seconds_since_last() is not None and not self.terminated:
-                progress.timing.suspended_at_steps.append(progress.step)
-            if spec.data != NO_DATA:
-                self._log_epoch()
-        # The last step's update is seen by no training loss.
-        self.diverged |= self._evaluates and progress.history.val_loss[-1] is None
+    def timed(steps: int) -> float:
+        seconds = workload.seconds_for(some_batches(job.spec, steps), clock)
+        job.run.heartbeat.touch()
+        return workload.largest_on_any_rank([seconds])[0]
 
-    def _train(self, windows: list[np.ndarray]) -> None:
-        self.workload.reset_peak_memory()  # compiling tries kernels in scratch space
-        on_window: OnWindow = self._after_window
-        if self.job.interleaved:
-            windows, on_window = self._in_turns(windows)
-        try:
-            self._await_turn()
-            self.sensors.energy.begin_stretch()
-            self.workload.train(windows, on_window, self.clock)
-        except Exception as error:
-            if self.terminated:  # the signal has also reached a script, or a peer
-                raise Interrupted from error
-            raise
-        self.progress.waited_s += self.workload.waited_s
+    started, suspensions = clock(), Suspensions()
+    with workload.compiling():
+        timed(1)
+    first_s = clock() - started
+    steps, warmup_s = 1, timed(1)
+    step_s = warmup_s
+    wanted = job.spec.training.warmup_steps or max(2, math.ceil(WARMUP_S / step_s))
+    while steps < wanted:
+        more = min(wanted - steps, math.ceil(1.0 / step_s))  # a heartbeat each second
+        seconds = timed(more)
+        steps, warmup_s, step_s = steps + more, warmup_s + seconds, seconds / more
+    if workload.largest_on_any_rank([suspensions.seconds_since_last() is not None])[0]:
+        return Timing(warmup_steps=steps + 1, suspended_at_steps=[0]), timed(1)
+    print(f"Compiled in {first_s:.1f} s and warmed up in {warmup_s:.1f} s.", flush=True)
+    return Timing(max(0.0, first_s - step_s), warmup_s, steps), step_s
 
-    def _in_turns(self, turns: list[np.ndarray]) -> tuple[list[np.ndarray], OnWindow]:
-        """Each turn as two windows. The first trains too, and is charged at the second's rate."""
-        parts = [lead_and_rest(turn) for turn in turns]
-        is_lead = iter([n < len(windows) for windows in parts for n in range(1, len(windows) + 1)])
-        leads, turns_left = [], len(turns)
 
-        def on_window(scores: np.ndarray, seconds: float) -> bool:
-            nonlocal turns_left
-            if next(is_lead):
-                leads.append(scores)
-                self.sensors.energy.after(len(scores))
-                return True
-            goes_on = self._after_window(scores, seconds, leads.pop() if leads else None)
-            if goes_on and (turns_left := turns_left - 1):
-                self._await_turn()
-            return goes_on
+def _holding(progress: Progress, record: Record, workload: Workload) -> Record:
+    """The record holds the very lists that the loop fills, so a draft of it is always current."""
+    software = record.machine.software | software_versions() | dict(workload.software)
+    has_scores = record.spec.data != NO_DATA
+    return replace(
+        record,
+        started_at=progress.started_at,
+        warnings=list(workload.warnings),
+        machine=replace(record.machine, software=software),
+        revision=progress.revision,
+        metric_name=workload.metric_name,
+        timing=progress.timing,
+        history=progress.history if has_scores else History(),
+        curve=progress.curve if has_scores else Curve(),
+    )
 
-        return [window for windows in parts for window in windows], on_window
 
-    def _await_turn(self) -> None:
-        if self.job.takes_turns:
-            progress, seconds = self.progress, self.spec.training.seconds
-            done = (
-                progress.training_s / seconds if seconds else progress.step / (self._last_step or 1)
-            )
-            if self.job.least_timed_s:
-                done = min(done, progress.training_s / self.job.least_timed_s)
-            with self.sensors.paused():
-                await_turn(
-                    self.job, self.world, self.workload, "train", done, lambda: self.terminated
-                )
+def _with_cost(record: Record, timer: Timer) -> Record:
+    size = timer.workload.size()
+    cost = replace(
+        size,
+        host_memory_mb=size.host_memory_mb or peak_host_memory_mb(),
+        device_memory_mb=timer.sensors.device_memory_mb(),
+        energy_j=timer.sensors.energy.energy_j(timer.steps),
+    )
+    return replace(record, cost=cost)
 
-    def _coming_epochs(self, rate: float) -> np.ndarray:
-        """Short epochs share a window, unless an evaluation or a new rate comes between them."""
-        spec, first = self.spec, self.progress.epoch
-        count = 1 if self._evaluates else self._windows.epochs_at_once(self._epoch_steps)
-        begun = math.ceil(len(self.progress.epoch_losses) / self._epoch_steps)  # by a checkpoint
-        epochs = range(first, first + max(count, begun))
-        alike = takewhile(
-            lambda e: spec.training.optimizer.rate(spec.cell.batch, e) == rate, epochs
-        )
-        return np.concatenate([sample_order(spec, epoch) for epoch in alike])
 
-    def _usual_step_s(self) -> float:
-        progress = self.progress
-        return progress.training_s / progress.step if progress.step else self._step_s
+def _time_further(timer: Timer) -> None:
+    """After a training that was too short to time well. These steps add only to its windows."""
+    spec, least_s = timer.job.spec, timer.job.least_timed_s
+    workload, pacer = timer.workload, timer.pacer
+    if not least_s or timer.agreed(timer.seconds >= least_s)[0]:
+        return
+    state, epoch, goes_on = workload.snapshot(), 0, True
 
-    def _length_s(self, step_s: float) -> float:
-        return self.spec.training.seconds or (self._last_step or 0) * step_s
+    def on_steps(scores: np.ndarray, seconds: float) -> bool:
+        nonlocal goes_on
+        is_over = any(timer.agreed(timer.seconds >= least_s, pacer.must_stop))
+        goes_on = not is_over and bool(np.isfinite(scores[:, 0]).all())
+        return goes_on
 
-    def _finished(self) -> bool:
-        is_over = self.diverged or self._out_of_time or self.workload.has_ended
-        return is_over or self.progress.step == self._last_step
-
-    def _time_is_up(self) -> bool:
-        return self.progress.training_s >= (self.spec.training.seconds or math.inf)
-
-    def _after_window(
-        self, scores: np.ndarray, seconds: float, lead: np.ndarray | None = None
-    ) -> bool:
-        progress = self.progress
-        losses, metrics = scores.T.tolist()
-        usual_s = len(losses) * self._usual_step_s()
-        ago_s = self._suspensions.seconds_since_last()
-        # SLURM sends SIGCONT before each SIGTERM.
-        suspended = ago_s is not None and not (self.terminated and seconds < usual_s + 1)
-        suspended, inside = self._agreed(suspended, suspended and (ago_s or 0) <= seconds)
-        if suspended:
-            progress.timing.suspended_at_steps.append(progress.step)
-            self.sensors.energy.begin_stretch()
-        self.sensors.energy.after(len(losses))
-        seconds, led = usual_s if inside else seconds, []
-        if lead is not None:
-            led, led_metrics = lead.T.tolist()
-            progress.add_window(led, led_metrics, seconds * len(led) / len(losses), timed=False)
-        progress.add_window(losses, metrics, seconds, timed=not inside)
-        losses = led + losses
-        self.diverged = not np.isfinite(losses).all()
-        self.sensors.read(self.workload.peak_memory_mb())
-        self.folder.heartbeat.touch()
-        self._out_of_time, terminated, checkpoint_due = self._agreed(
-            self._time_is_up(),
-            self.terminated,
-            self.clock() - self._saved_at >= self.job.checkpoint_s,
-        )
-        if steps := self.spec.training.steps:
-            progress.extend_curve(losses, math.ceil(steps / CURVE_POINTS), self._finished())
-        if self.clock() - self._drafted_at >= DRAFT_EVERY_S:
-            self._keep_draft()
-            self._drafted_at = self.clock()
-        if self._finished():
-            return False
-        if terminated or checkpoint_due:
-            self._save_checkpoint()
-        if self.clock() - self._logged_at >= LOG_EVERY_S:
-            loss = "" if self.spec.data == NO_DATA else f": loss {losses[-1]:.4g}"
-            self._log(f"step {progress.step}{loss}")
-        self._interrupted = terminated
-        return not terminated
-
-    def _save_checkpoint(self) -> None:
-        state = self.workload.snapshot()  # every rank: reading may take a collective
-        if self.world.rank == 0:
-            checkpoint.save(self.folder, self.progress, state)
-        self._saved_at = self.clock()
-        self.sensors.energy.begin_stretch()
-
-    def _agreed(self, *wishes: bool) -> list[bool]:
-        """Nodes' clocks and signals differ, and all must stop or save at the same step."""
-        return [bool(value) for value in self.workload.largest_on_any_rank(list(wishes))]
-
-    def _note_sigterm(self, *_: object) -> None:
-        self.terminated = True
-
-    def _evaluate(self) -> tuple[float, float]:
-        samples, batch = self.spec.data.test_samples, self.spec.cell.batch
-        order = np.concatenate([np.arange(samples), np.full(-samples % batch, -1)])
-        totals = np.zeros(2)
-        windows = in_windows(order.reshape(-1, batch), 4 * self._windows.steps)
-        for number, of_batch in enumerate(self.workload.evaluate(windows)):
-            totals += of_batch  # in order, whatever the windows were
-            if number % self._windows.steps == 0:
-                self.folder.heartbeat.touch()
-        return float(totals[0] / samples), float(totals[1] / samples)
-
-    def _log_epoch(self) -> None:
-        history = self.progress.history
-        scores = {name: getattr(history, name)[-1] for name in ("loss", "val_loss", "val_accuracy")}
-        shown = ", ".join(f"{name} {v:.4g}" for name, v in scores.items() if v is not None)
-        self._log(f"epoch {len(history.steps)}: {shown}")
-
-    def _log(self, what: str) -> None:
-        step_s = self._usual_step_s()
-        left_s = self._length_s(step_s) - self.progress.training_s
-        left = timedelta(seconds=round(max(0.0, left_s)))
-        print(f"{what}; {1000 * step_s:.4g} ms a step, about {left} left", flush=True)
-        self._logged_at = self.clock()
+    with suppress(Interrupted):  # the training is whole, so the run is still examined and stored
+        while goes_on and not workload.has_ended:
+            pacer.resize(least_s, workload.largest_on_any_rank([timer.step_s])[0])
+            epochs = range(epoch + 1, epoch + 1 + pacer.epochs_at_once(spec.steps_per_epoch))
+            timer.take(np.concatenate([sample_order(spec, each) for each in epochs]), on_steps)
+            epoch = epochs[-1]
+    workload.restore(state)

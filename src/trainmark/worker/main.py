@@ -11,16 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from trainmark.job import INTERRUPTED, Job
 from trainmark.records.record import Record, now
+from trainmark.records.write import keep_draft, write_draft
 from trainmark.spec.errors import UserError
 from trainmark.spec.home import each_text
-from trainmark.spec.job import INTERRUPTED, Job
-from trainmark.spec.paths import RunFolder
 from trainmark.spec.secrets import revealed
 from trainmark.spec.support import unsupported_reason
 from trainmark.spec.world import World
 from trainmark.worker import local_ranks, memory_cap, process
-from trainmark.worker.drafts import draft_so_far, write_draft
 from trainmark.worker.observe import nccl, sensors
 from trainmark.worker.observe.provenance import describe_machine
 from trainmark.worker.outcomes import Interrupted, Unsupported, verdict_on
@@ -31,9 +30,8 @@ def main() -> None:
     job, world = Job.read(Path(sys.argv[1])), World.here()
     if job.workdir and Path(job.workdir).is_dir():  # in a container, only if a file is in it
         os.chdir(job.workdir)
-    folder = RunFolder(Path(job.run_dir))
-    folder.root.mkdir(parents=True, exist_ok=True)
-    folder.heartbeat.touch()
+    job.run.root.mkdir(parents=True, exist_ok=True)
+    job.run.heartbeat.touch()
     if job.spec.processes_a_node > 1 and not unsupported_reason(job.spec):
         process.leave(local_ranks.run_local_ranks(job, world, lambda: _work(job)))
     _work(job)
@@ -45,7 +43,7 @@ def _work(job: Job) -> None:
     def stop(*_: object) -> None:
         """Before training there is nothing to save, and during it the checkpoint holds all."""
         if world.rank == 0:
-            RunFolder(Path(job.run_dir)).draft.unlink(missing_ok=True)
+            job.run.draft.unlink(missing_ok=True)
         process.leave(INTERRUPTED)
 
     signal.signal(signal.SIGTERM, stop)
@@ -57,7 +55,7 @@ def _work(job: Job) -> None:
 
 def _end(job: Job, world: World, record: Record) -> None:
     print(f"{record.status}{': ' if record.reason else ''}{record.reason}")
-    write_draft(job, world, record)
+    write_draft(job.run, world, record)
     # A rank that writes no record has only its exit status with which to stop the others.
     if has_failed := bool(world.rank) and record.status in ("failed", "oom"):
         local_ranks.note_failure(job, world, record)
@@ -69,7 +67,7 @@ def run(job: Job) -> Record:
     threads = process.thread_count(spec.shape.threads)
     machine = describe_machine(threads, None, spec)
     record = Record(status="ok", spec=spec, started_at=now(), machine=machine)
-    draft_so_far(job, world, record)
+    keep_draft(job.run, world, record)
     # From here on only the record has aliases.
     job = replace(job, spec=(spec := each_text(spec, revealed)))
     lift_cap = _cap_memory(
@@ -92,13 +90,13 @@ def run(job: Job) -> Record:
         starts = {"keras": process.start_framework, "external": process.prepare}
         starts.get(spec.workload, process.start_pytorch)(spec.cell, spec.shape, share)
         # These import NumPy, which must find the thread counts set.
-        from trainmark.worker.measure import measure_run
+        from trainmark.worker.loop import measure_run
         from trainmark.worker.workload import start_workload
 
         workload = start_workload(job, share)
         machine = describe_machine(threads, workload.accelerator, spec)
         record = replace(record, machine=machine)
-        draft_so_far(job, world, record)
+        keep_draft(job.run, world, record)
         return measure_run(job, workload, record, world, on_trained=on_trained)
     except Interrupted:
         raise

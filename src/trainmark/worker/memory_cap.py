@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from trainmark.machine.gpu_sensors import Gpus
+from trainmark.machine.gpus import Gpus
 from trainmark.spec.errors import UserError
 from trainmark.spec.run import SAFE_HOST_SHARE, Shape
 

@@ -6,10 +6,10 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from trainmark.job import Job
 from trainmark.records.record import Status
 from trainmark.spec.cell import Cell
 from trainmark.spec.errors import UserError
-from trainmark.spec.job import Job
 from trainmark.spec.run import Shape
 
 # As the frameworks, the CUDA and HIP runtimes, cuBLAS, cuDNN and NCCL each word it.

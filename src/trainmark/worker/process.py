@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from trainmark.machine.cpus import usable_cpus
+from trainmark.machine.limits import usable_cpus
 from trainmark.spec.cell import Cell
 from trainmark.spec.run import Shape
 from trainmark.worker.memory_cap import share_of_gpu
@@ -79,8 +79,8 @@ def start_pytorch(cell: Cell, shape: Shape, threads: int) -> None:
         importlib.import_module("torch")
 
 
-def start_framework(cell: Cell, shape: Shape, threads: int, chain: bool = False) -> None:
-    """Keras, on the cell's back end. `chain` has no effect; it stays for callers that pass it."""
+def start_framework(cell: Cell, shape: Shape, threads: int) -> None:
+    """Keras, on the cell's back end."""
     framework, kind = cell.framework, shape.kind
     os.environ["KERAS_BACKEND"] = framework
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

@@ -1,13 +1,19 @@
-"""How far a run has come, and all it has measured: what a checkpoint holds besides weights."""
+"""How far a run has come, and the checkpoints from which another process can go on with it."""
 
+import json
 import math
-from dataclasses import dataclass, field, replace
+import zipfile
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from trainmark.records.record import Curve, History, Timing
+import numpy as np
 
-# A window shorter than this, as that of a short epoch is, takes in the next.
-SHORTEST_TIMED_S = 0.1
+from trainmark.paths import RunFolder
+from trainmark.records.record import Curve, History, Timing
+from trainmark.spec.files import atomic_file
+from trainmark.worker.workload import State
+
+CHECKPOINTS_KEPT = 2  # so that a damaged one has one to fall back on
 
 
 def finite(value: float | None) -> float | None:
@@ -49,17 +55,7 @@ class Progress:
             self.timing = replace(self.timing, window_steps=[], window_s=[])
         self.timing = replace(self.timing, in_turns=in_turns, least_s=least_s)
 
-    def add_window(
-        self, losses: list[float], metrics: list[float], seconds: float, timed: bool = True
-    ) -> None:
-        """If it was not `timed`, its seconds are an estimate that only the sums take."""
-        timing = self.timing
-        if timed and not (timing.window_s and timing.window_s[-1] < SHORTEST_TIMED_S):
-            timing.window_steps.append(0)
-            timing.window_s.append(0.0)
-        if timed:
-            timing.window_steps[-1] += len(losses)
-            timing.window_s[-1] += seconds
+    def add_steps(self, losses: list[float], metrics: list[float], seconds: float) -> None:
         self.epoch_losses += losses
         self.epoch_metrics += metrics
         self.step += len(losses)
@@ -97,3 +93,38 @@ class Progress:
 
 def _mean(values: list[float]) -> float | None:
     return finite(sum(values) / len(values))
+
+
+def save_checkpoint(folder: RunFolder, progress: Progress, state: State) -> None:
+    """A full disk costs the checkpoint, not the run."""
+    try:
+        with atomic_file(folder.checkpoint(progress.step)) as stream:
+            np.savez(stream, *state, progress=json.dumps(asdict(progress)))
+    except OSError as error:
+        print(f"No checkpoint was saved at step {progress.step}: {error.strerror}.", flush=True)
+        return
+    for old in folder.checkpoints()[:-CHECKPOINTS_KEPT]:
+        old.unlink(missing_ok=True)
+
+
+def load_checkpoint(
+    folder: RunFolder, like: State, hardware: str | None
+) -> tuple[Progress, State] | None:
+    """The newest usable checkpoint. Later ones are removed, or they would outlive their betters."""
+    for path in reversed(folder.checkpoints()):
+        try:
+            with np.load(path) as archive:
+                progress = Progress.from_dict(json.loads(archive["progress"].item()))
+                state = [archive[f"arr_{index}"] for index in range(len(like))]
+        except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+            problem = f"is damaged ({error})"
+        else:
+            if progress.hardware != hardware:
+                problem = f"was made on {progress.hardware}, whose timings must not be mixed in"
+            elif [array.shape for array in state] != [array.shape for array in like]:
+                problem = "holds other variables than this network has"
+            else:
+                return progress, state
+        print(f"{path.name} {problem}; falling back to the one before it, if any.", flush=True)
+        path.unlink(missing_ok=True)
+    return None

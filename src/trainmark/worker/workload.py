@@ -8,16 +8,16 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
+from trainmark.job import Job
 from trainmark.records.record import Cost, Evidence, Fingerprint, Replay
-from trainmark.spec.job import Job
 from trainmark.worker.observe.profile import Profile
 
 # By RunSpec.workload, the module whose `start(job, threads)` claims the devices and gives one.
 WORKLOADS = {
-    "keras": "keras.workload",
-    "torch": "torch.workload",
-    "external": "external.workload",
-    "all-reduce": "torch.all_reduce",
+    "keras": "trainmark.worker.keras.workload",
+    "torch": "trainmark.worker.torch.workload",
+    "external": "trainmark.worker.external.workload",
+    "all-reduce": "trainmark.worker.torch.all_reduce",
 }
 
 State = list[np.ndarray]
@@ -136,6 +136,6 @@ class Stateless(Workload):
 
 
 def start_workload(job: Job, threads: int) -> Workload:
-    module = importlib.import_module(f"{__package__}.{WORKLOADS[job.spec.workload]}")
+    module = importlib.import_module(WORKLOADS[job.spec.workload])
     workload: Workload = module.start(job, threads)
     return workload

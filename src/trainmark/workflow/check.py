@@ -10,13 +10,14 @@ from typing import Any
 from snakemake import cli as snakemake
 
 from trainmark.machine.hardware import lack, probe
+from trainmark.paths import ASSETS, CONFIG_FILE, StudyFolder
 from trainmark.records.manifest import read_manifest
 from trainmark.records.read import read_runs
 from trainmark.spec.errors import UserError, counted
 from trainmark.spec.files import write_atomically
-from trainmark.spec.paths import ASSETS, CONFIG_FILE, StudyFolder
 from trainmark.study.arguments import split_config
-from trainmark.study.config import Config, Selector, StudyConfig
+from trainmark.study.axes import Selector
+from trainmark.study.config import Config, StudyConfig
 from trainmark.study.grid import known_name
 from trainmark.study.load import load_config, parse_overrides
 from trainmark.study.yaml_file import read_yaml

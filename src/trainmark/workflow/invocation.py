@@ -1,49 +1,53 @@
 """What the rules ask of one Snakemake process.
 
-A compute node reads the rules again, but asks only about its own ticket. The config, the records
+A compute node reads the rules again, but asks only about its own runs. The config, the records
 and the hardware are therefore looked at on first need, which only the main process has.
 """
 
 import os
 import shlex
 import shutil
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from snakemake_interface_common.exceptions import WorkflowError
 
-from trainmark.launch.containers.choice import Choice, choose_runtime
-from trainmark.launch.plan import Plan, make_plan
-from trainmark.launch.queue import Queue
-from trainmark.launch.slurm.request import (
+from trainmark import events
+from trainmark.launch.images.choice import Choice, choose_runtime
+from trainmark.launch.images.plan import plan_image
+from trainmark.launch.launcher import RunGroup
+from trainmark.launch.store import announce, final_record
+from trainmark.machine import slurm
+from trainmark.machine.locks import host_lock
+from trainmark.machine.software import is_installed
+from trainmark.paths import ASSETS, StudyFolder
+from trainmark.recipe.write import write_locks, write_recipe
+from trainmark.records.manifest import Layout, restyle, write_manifest
+from trainmark.records.record import UNFINISHED, new_id
+from trainmark.spec.errors import UserError
+from trainmark.spec.secrets import environment_to_reveal
+from trainmark.study.config import Config, Device
+from trainmark.study.grid import known_name
+from trainmark.study.load import load_config
+from trainmark.study.study import Study
+from trainmark.workflow.ownership import take_study
+from trainmark.workflow.planning import Plan, make_plan
+from trainmark.workflow.queue import Queue, Wave, read_wave, wave_file
+from trainmark.workflow.script import plain_failure
+from trainmark.workflow.slurm_jobs import jobs_in_flight, store_if_out_of_memory
+from trainmark.workflow.slurm_request import (
     CLUSTER_RESOURCES,
     RESOURCES,
     SITE_RESOURCES,
     Request,
     check_partitions,
 )
-from trainmark.launch.ticket import Ticket
-from trainmark.machine import slurm
-from trainmark.machine.locks import host_lock
-from trainmark.records.manifest import Layout, restyle, write_manifest
-from trainmark.records.read import read_runs
-from trainmark.records.record import UNFINISHED, new_id
-from trainmark.spec.errors import UserError
-from trainmark.spec.paths import ASSETS, StudyFolder
-from trainmark.spec.secrets import environment_to_reveal
-from trainmark.study.config import Config, Device
-from trainmark.study.grid import known_name
-from trainmark.study.load import load_config
-from trainmark.workflow.ownership import take_study
-from trainmark.workflow.recipes import leave_recipe
-from trainmark.workflow.script import plain_failure
-from trainmark.workflow.sigterm import handle_sigterm_aside
-from trainmark.workflow.slurm_jobs import file_if_out_of_memory, note_jobs_in_flight
-from trainmark.workflow.waves import leave_course, read_wave, wave_file
 
 QUEUE = Path(".snakemake/trainmark")
 # Snakemake cuts threads down to the cores that it was given.
@@ -59,20 +63,12 @@ def script(name: str, arguments: str) -> str:
     return f"exec {escaped} {arguments}"
 
 
-def logged(name: str, arguments: str, then: str = "true") -> str:
-    """A script whose log lies among the results."""
-    return f"{script(name, arguments)} 2>&1 | {script('tee.py', '{log:q}')} && {then}"
-
-
 class Invocation:
-    # Set by `trainmark run`, which then follows the runs and prints the summaries itself.
-    on_begin: ClassVar[Callable[["Invocation"], None] | None] = None
-
     def __init__(self, workflow: Any) -> None:
-        self.workflow = workflow
-        self.folder = QUEUE / new_id()
-        self._waves: dict[tuple[str, int], list[str]] = {}
-        self._turns: dict[str, int] = {}
+        self.workflow, self.token = workflow, new_id()
+        self.folder = QUEUE / self.token
+        self._waves: dict[tuple[str, int], Wave] = {}
+        self._priorities: dict[str, int] = {}
         self._taken: set[StudyFolder] = set()
         self._to_write: list[Callable[[], None]] = []
 
@@ -124,15 +120,13 @@ class Invocation:
         choice = self.plan.choice
         with plain_failure():
             queue = Queue(self.folder, self.config, choice.runtime if choice else "host", self.site)
+            in_flight = {}
             if self.executes and self.site is not None:
                 self._join_cluster(self.site)
-                queue.gres = slurm.counts_gpus()
+                queue.gres, in_flight = slurm.counts_gpus(), jobs_in_flight(QUEUE)
             for planned in self.plan.studies:
-                known = len(queue.tickets)
-                for run in planned.pending():
-                    queue.add_run(planned.study, run)
-                self._waves[planned.study.name, 1] = list(queue.tickets)[known:]
-            self._turns |= _countdown(list(queue.tickets))
+                self._waves[planned.study.name, 1] = queue.add_wave(planned, 1, in_flight)
+            self._priorities |= _countdown(list(queue.groups))
             if self.executes:
                 self._claim(queue)
         return queue
@@ -160,9 +154,8 @@ class Invocation:
         if self.site is None:
             # Or Snakemake would go through all waiting jobs each second, beside the timed run.
             self.workflow.scheduling_settings.max_jobs_per_timespan = None
-        elif tickets := queue.tickets.values():
-            check_partitions({t.job.spec.cell.device: t.slurm or {} for t in tickets})
-        note_jobs_in_flight(queue)
+        elif groups := queue.groups.values():
+            check_partitions({g.jobs[0].spec.cell.device: g.resources or {} for g in groups})
         self._write_at_start(partial(self._write, queue))
 
     def _write_at_start(self, write: Callable[[], None]) -> None:
@@ -172,69 +165,86 @@ class Invocation:
 
     def begin(self) -> None:
         """Write what the jobs will read. The input functions have only planned it."""
-        handle_sigterm_aside()
+        _handle_sigterm_aside()
         os.environ.update(environment_to_reveal(None))  # a node may mount the home elsewhere
         with plain_failure():
             while self._to_write:
                 self._to_write.pop()()
 
     def _write(self, queue: Queue) -> None:
-        for planned, course in zip(self.plan.studies, self.plan.courses, strict=True):
+        for planned, planner in zip(self.plan.studies, self.plan.planners, strict=True):
             write_manifest(planned.study.folder, planned.manifest())
             first_wave = self._waves[planned.study.name, 1]
-            leave_recipe(planned.study, queue, first_wave)
-            leave_course(queue, course, first_wave)
+            _leave_recipe(planned.study, queue, first_wave)
+            if not planner.has_one_wave:
+                queue.leave_planner(planner, first_wave)
         _open(queue, self.plan.choice)
-        if Invocation.on_begin:
-            Invocation.on_begin(self)
 
     @property
     def studies(self) -> list[StudyFolder]:
         return [planned.study.folder for planned in self.plan.studies]
 
     def targets(self, wildcards: Any) -> list[str]:
-        """The receipts too: with the reports alone, one left by a failed invocation would do."""
-        receipts = [self._all_trained(folder) for folder in self.studies]
-        return [*receipts, *(str(folder.report) for folder in self.studies)]
+        return [str(folder.work / self.token) for folder in self.studies]
 
-    def all_trained(self, wildcards: Any) -> str:
-        return self._all_trained(StudyFolder(Path(wildcards.folder)))
+    def study_output(self, wildcards: Any) -> str | None:
+        """Only under `--until study`."""
+        if "study" not in self.workflow.dag_settings.until:
+            return None
+        return f"{self.queue.folder}/studies/{Path(wildcards.folder).name}.trained"
 
-    def _all_trained(self, folder: StudyFolder) -> str:
-        return f"{self.queue.folder}/studies/{folder.root.name}.trained"
+    def may_go_on(self, study: str, wave: int) -> bool:
+        """Whether the study's policy has to be asked for a wave after this one."""
+        planners = (each for each in self.plan.planners if each.study.name == study)
+        return bool(self._wave(study, wave)) and not all(each.has_one_wave for each in planners)
 
-    def wave(self, study: str, number: int) -> list[str]:
-        """The names of its tickets. Beyond the first, its checkpoint must have run."""
+    def outputs_of_wave(self, study: str, number: int) -> list[str]:
+        return [self.queue.output_of(name) for name in self._wave(study, number)]
+
+    def wave_before(self, wildcards: Any) -> list[str]:
+        return self.outputs_of_wave(wildcards.study, int(wildcards.wave) - 1)
+
+    def _wave(self, study: str, number: int) -> Wave:
+        """Beyond the first, its checkpoint must have run."""
         queue = self.queue
         if number > 1 and (study, number) not in self._waves:
-            names = self._waves[study, number] = read_wave(wave_file(queue.folder, study, number))
-            queue.tickets |= {name: Ticket.read(_ticket_file(queue.folder, name)) for name in names}
-            self._turns |= _countdown(names)
-        return self._waves.get((study, number), [])
+            wave = self._waves[study, number] = read_wave(wave_file(queue.folder, study, number))
+            queue.groups |= {name: RunGroup.read(queue.folder / f"{name}.json") for name in wave}
+            self._priorities |= _countdown(list(wave))
+        return self._waves.get((study, number), {})
 
-    def pending(self, wildcards: Any) -> list[str]:
-        """The receipts of the wave before `wildcards.wave`, or else of the first."""
-        names = self.wave(wildcards.study, int(getattr(wildcards, "wave", 2)) - 1)
-        return [self.queue.receipt(name) for name in names]
-
-    def ticket(self, wildcards: Any) -> Ticket:
+    def _group(self, wildcards: Any) -> RunGroup:
         if self.workflow.is_main_process:
-            return self.queue.tickets[_ticket_name(wildcards)]
-        return Ticket.read(_ticket_file(QUEUE / wildcards.token, _ticket_name(wildcards)))
+            return self.queue.groups[_group_name(wildcards)]
+        return RunGroup.read(QUEUE / wildcards.token / f"{_group_name(wildcards)}.json")
 
-    def data_and_image(self, wildcards: Any) -> list[str]:
-        return self.ticket(wildcards).inputs
+    def data_and_images(self, wildcards: Any) -> list[str]:
+        return self._group(wildcards).inputs
+
+    def cells(self, wildcards: Any) -> str:
+        """A job's message takes the place of all else that Snakemake would show of it."""
+        group = self._group(wildcards)
+        lines = sorted(job.spec.cell.name for job in group.jobs)
+        if group.resources:
+            lines.append(f"resources: {', '.join(f'{k}={v}' for k, v in group.resources.items())}")
+        return "".join(f"\n    {line}" for line in lines)
 
     def priority(self, wildcards: Any) -> int:
-        return self._turns[_ticket_name(wildcards)] if self.workflow.is_main_process else 0
+        return self._priorities[_group_name(wildcards)] if self.workflow.is_main_process else 0
 
     def slurm_resources(self) -> dict[str, Callable[[Any], int | str | None]]:
         def lookup(name: str) -> Callable[[Any], int | str | None]:
             # Snakemake refuses None for a size. For 0 the plugin asks for no memory in particular.
             unset = 0 if name == "mem_mb" else None
-            return lambda wildcards: (self.ticket(wildcards).slurm or {}).get(name, unset)
+            return lambda wildcards: (self._group(wildcards).resources or {}).get(name, unset)
 
         return {name: lookup(name) for name in RESOURCES}
+
+    def closing_file(self, wildcards: Any) -> str:
+        return str(self._closing_file(StudyFolder(Path(wildcards.folder))))
+
+    def _closing_file(self, folder: StudyFolder) -> Path:
+        return self.folder / "closing" / f"{folder.root.name}.txt"
 
     def stored_studies(self, wildcards: Any) -> list[str]:
         folders = self._folders_of_run()
@@ -260,10 +270,12 @@ class Invocation:
         with plain_failure():
             choice = choose_runtime(self.config, [(cpu, "tensorflow")], cluster=False)
             queue = Queue(self.folder, self.config, choice.runtime, None)
-            image = queue.add_image(cpu, "tensorflow")
+            is_here = choice.runtime == "host" and is_installed("tensorflow", "cpu")
+            image = None if is_here else plan_image(choice.runtime, cpu, "tensorflow", self.config)
+            queue.images["cpu"] = image
             if self.executes:
                 self._write_at_start(partial(_open, queue, choice))
-        return queue.image_receipts(image), str(image.receipt) if image else ""
+        return queue.image_inputs(image), str(image.description) if image else ""
 
     def cpu_image(self, wildcards: Any) -> list[str]:
         return self._cpu_image[0]
@@ -273,43 +285,71 @@ class Invocation:
         return [str(folder), *filter(None, [self._cpu_image[1]])]
 
     def succeed(self) -> None:
+        with plain_failure():
+            for folder in self.studies if "queue" in vars(self) else ():
+                self._conclude(folder, draws=False)
         shutil.rmtree(self.folder, ignore_errors=True)
-        if "queue" in vars(self) and not Invocation.on_begin:
-            with plain_failure(), host_lock(exclusive=False):
-                from trainmark.report.outputs import print_summary
-
-                for folder in self.studies:
-                    print_summary(folder)
 
     def fail(self) -> None:
         """The runs that did finish still get their tables, and those that did not are named."""
         if "queue" not in vars(self):
             return
         with plain_failure():
-            if self.site is None:
-                shutil.rmtree(self.folder, ignore_errors=True)
-            else:  # a job that outlives this process still needs its ticket
-                for ticket in self.queue.tickets.values():
-                    file_if_out_of_memory(ticket)
+            for job in self.queue.jobs if self.site is not None else ():
+                store_if_out_of_memory(job)
             for folder in self.studies:
                 try:
-                    with host_lock(exclusive=False):
-                        from trainmark.report.outputs import print_summary, render
-
-                        render(folder)
-                        if not Invocation.on_begin:
-                            print_summary(folder)
+                    self._conclude(folder, draws=True)
                 except UserError as error:
-                    print(f"trainmark: {error}", file=sys.stderr)
-            sys.stdout.flush()
-            for ticket in self.queue.tickets.values():
-                _name_if_failed(ticket)
+                    events.emit(events.Failure(f"trainmark: {error}"))
+            if self.site is None:  # or a job that outlives this process still needs its files
+                shutil.rmtree(self.folder, ignore_errors=True)
+            for job in self.queue.jobs:
+                if (record := final_record(job)) and record.status in UNFINISHED:
+                    announce(job, record)
+
+    def _conclude(self, folder: StudyFolder, *, draws: bool) -> None:
+        """With the words that the `report` job has left, if it ran."""
+        if (closing := self._closing_file(folder)).exists():
+            words = closing.read_text()
+        else:
+            with host_lock(exclusive=False):
+                from trainmark.report.outputs import read_summary, render
+                from trainmark.report.terminal import closing_words
+
+                words = closing_words((render if draws else read_summary)(folder), folder)
+        print(words, end="", flush=True)
+        events.append(events.Concluded(words))
 
 
 def _open(queue: Queue, choice: Choice | None) -> None:
     queue.write()
     if choice:
-        print(f"Runtime: {choice.why}", file=sys.stderr)
+        events.emit(events.Notice(f"Runtime: {choice.why}"))
+
+
+def _leave_recipe(study: Study, queue: Queue, first_wave: Wave) -> None:
+    """Only software that is about to measure a run leaves its lock."""
+    write_recipe(study, queue.config)
+    jobs = [job for name in first_wave for job in queue.groups[name].jobs]
+    used = {job.image for job in jobs if not job.python}
+    images = (each for each in queue.images.values() if each and str(each.description) in used)
+    locks = {f"{image.flavour}.txt": image.lock for image in images if image.flavour}
+    write_locks(study, locks, on_host=None in used)
+
+
+def _handle_sigterm_aside() -> None:
+    """Snakemake's handler takes a lock that the code which it interrupts may be holding.
+
+    In a thread of its own, it waits for that lock instead of hanging for ever.
+    """
+
+    def aside(*given: object) -> None:
+        events.append(events.Stopping("Stopping once the jobs that are under way have ended."))
+        threading.Thread(target=handler, args=given).start()  # type: ignore[arg-type]
+
+    if callable(handler := signal.getsignal(signal.SIGTERM)):
+        signal.signal(signal.SIGTERM, aside)
 
 
 def _countdown(names: list[str]) -> dict[str, int]:
@@ -317,17 +357,8 @@ def _countdown(names: list[str]) -> dict[str, int]:
     return {name: len(names) - place for place, name in enumerate(names)}
 
 
-def _ticket_name(wildcards: Any) -> str:
+def _group_name(wildcards: Any) -> str:
     w = wildcards
-    return f"{w.study}/{w.network}/{w.device}/{w.batch}/{w.variant}/{w.repeat}"
-
-
-def _ticket_file(queue: Path, name: str) -> Path:
-    return queue / "runs" / f"{name}.json"
-
-
-def _name_if_failed(ticket: Ticket) -> None:
-    for record in read_runs(ticket.folder, ticket.job.spec.key, ticket.job.spec.repeat):
-        if record.status in UNFINISHED and record.launch.invocation == ticket.invocation:
-            line = f"{ticket.title}: {record.status}. {record.reason} Log: {ticket.log}"
-            print(line, file=sys.stderr)
+    if hasattr(w, "hardware"):
+        return f"rounds/{w.study}/{w.wave}/{w.hardware}/{w.repeat}"
+    return f"alone/{w.study}/{w.network}/{w.device}/{w.batch}/{w.variant}/{w.repeat}"

@@ -5,8 +5,8 @@ import socket
 from pathlib import Path
 
 from trainmark.machine.locks import try_lock
+from trainmark.paths import StudyFolder
 from trainmark.spec.errors import UserError
-from trainmark.spec.paths import StudyFolder
 
 SNAKEMAKE_LOCKS = Path(".snakemake/locks")
 

@@ -1,13 +1,14 @@
-"""The config's JSON Schema, from which editors complete and check it."""
+"""The config's JSON Schema, and config/README.md from it: `python -m trainmark.workflow.schema`."""
 
 import json
 import re
 from typing import Any
 
 import yaml
+from jinja2 import Template
 
+from trainmark.paths import ASSETS
 from trainmark.spec.cell import DOTTED
-from trainmark.spec.paths import ASSETS
 from trainmark.study.config import Config
 
 Schema = dict[str, Any]
@@ -55,3 +56,40 @@ def _described(meaning: str | list[str]) -> Schema:
     if isinstance(meaning, str):
         return {"markdownDescription": meaning}
     return dict(zip(("defaultDescription", "markdownDescription"), meaning, strict=True))
+
+
+def reference_text() -> str:
+    parts = described_parts()
+
+    def table(name: str) -> str:
+        rules = parts[name]["properties"].items()
+        rows = [(f"`{key}`", _default(rule), _meaning(rule)) for key, rule in rules]
+        lines = [("Key", "Default", "Meaning"), ("---",) * 3, *rows]
+        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+    page = (REFERENCE / "page.md").read_text(encoding="utf-8")
+    template: Template = Template(page, keep_trailing_newline=True)
+    return template.render(table=table)
+
+
+def _meaning(rule: Schema) -> str:
+    words = [f"`{word}`" for choice in rule["anyOf"] for word in choice.get("enum", ())]
+    choices = f"{', '.join(words[:-1])} or {words[-1]}. " if words else ""
+    return f"{choices}{rule['markdownDescription']}"
+
+
+def _default(rule: Schema) -> str:
+    if words := rule.get("defaultDescription"):
+        return str(words)
+    match rule.get("default"):
+        case bool(flag):
+            return f"`{json.dumps(flag)}`"
+        case int(number) | float(number):
+            return f"{number:g}"
+        case str(word) | [str(word)] if word:
+            return f"`{word}`"
+    return ""
+
+
+if __name__ == "__main__":
+    print(reference_text(), end="")

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from trainmark.events import Failure, emit
 from trainmark.spec.errors import UserError
 
 _FIXES = {
@@ -34,3 +35,16 @@ def plain_failure() -> Iterator[None]:
             f"trainmark: cannot write {error.filename or 'a file'}: {error.strerror}. "
             f"{_FIXES[error.errno]}, then run the same command again; finished runs are kept."
         ) from None
+
+
+@contextmanager
+def as_a_job() -> Iterator[None]:
+    """Its message is an event, as a job's own output may go where nobody looks."""
+    try:
+        with plain_failure():
+            yield
+    except SystemExit as ending:
+        if not isinstance(ending.code, str):
+            raise
+        emit(Failure(ending.code))
+        raise SystemExit(1) from None

@@ -15,9 +15,13 @@ from typing import Any
 
 import snakemake_executor_plugin_slurm as plugin
 
+from trainmark.events import Notice, Working, append
+from trainmark.launch.launcher import RunGroup
+from trainmark.launch.node import Outcome
+from trainmark.launch.store import announce, final_record, store_outcome
 from trainmark.machine import slurm
 from trainmark.spec.errors import UserError
-from trainmark.workflow.pinned_jobs import Patience, excuse, pinned_ticket
+from trainmark.workflow.slurm_jobs import Patience
 
 # These lead to the controller. SLURM's other variables describe an allocation.
 _WAY_TO_SLURM = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_SACK_")
@@ -95,13 +99,21 @@ class Executor(plugin.Executor):  # type: ignore[misc]
             self._refusal = full.group()
             return
         self._reported.add(job_info.external_jobid)
-        if ticket := pinned_ticket(job_info.job):
-            excuse(
-                job_info.job, ticket, "failed", " ".join((msg or "Its job failed.").split())[:300]
-            )
-            self.report_job_success(job_info)
+        said = " ".join((msg or "Its job failed.").split())[:300]
+        if group := _pinned(job_info.job):
+            self._excuse(job_info, group, Outcome("failed", said))
             return
+        if job_info.external_jobid:
+            append(Notice(said))
         super().report_job_error(job_info, msg, **details)
+
+    def _excuse(self, job_info: Any, group: RunGroup, outcome: Outcome) -> None:
+        """A node that cannot be measured gets a record of why, and holds nothing up."""
+        for job in group.jobs:
+            announce(job, final_record(job) or store_outcome(job, outcome))
+        for output in job_info.job.output:
+            Path(output).touch()
+        self.report_job_success(job_info)
 
     def _allows_no_job(self, limit: str) -> bool:
         """Sites close an account with a limit of 0. One refusal may predate a job's end."""
@@ -110,6 +122,7 @@ class Executor(plugin.Executor):  # type: ignore[misc]
 
     def report_job_submission(self, job_info: Any, register_job: bool = True) -> None:
         self._idle = False
+        append(Working("Waiting for SLURM"))
         super().report_job_submission(job_info, register_job)
 
     def report_job_success(self, job_info: Any) -> None:
@@ -149,15 +162,14 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         self, active_jobs: list[Any], live: dict[str, slurm.LiveJob]
     ) -> list[Any]:
         infos = {info.external_jobid: info for info in active_jobs}
-        tickets = {job: pinned_ticket(info.job) for job, info in infos.items() if job in live}
-        pinned = {job: (ticket, live[job].is_pending) for job, ticket in tickets.items() if ticket}
+        groups = {job: _pinned(info.job) for job, info in infos.items() if job in live}
+        pinned = {job: (group, live[job].is_pending) for job, group in groups.items() if group}
         for job in self._patience.run_out(pinned):
             with suppress(UserError):
                 slurm.ask("scancel", job)
-                ticket, waited = pinned[job][0], f"{pinned[job][0].wait_s / 60:g} minutes"
+                group, waited = pinned[job][0], f"{pinned[job][0].wait_s / 60:g} minutes"
                 reason = f"Its node was still busy after {waited} ({live[job].reason})."
-                excuse(infos[job].job, ticket, "timeout", reason)
-                self.report_job_success(infos.pop(job))
+                self._excuse(infos.pop(job), group, Outcome("timeout", reason))
         return list(infos.values())
 
     def _report_end(self, info: Any) -> None:
@@ -192,3 +204,12 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         if line not in self._said:
             self._said.add(line)
             self.logger.warning(line)
+            append(Notice(line))
+
+
+def _pinned(job: Any) -> RunGroup | None:
+    """If it is for one node of a fleet."""
+    if "--nodelist" not in str(job.resources.get("slurm_extra")):
+        return None
+    group = RunGroup.read(Path(job.output[0]).with_suffix(".json"))
+    return group if group.jobs[0].spec.shape.unit else None

@@ -1,72 +1,103 @@
-"""Submitted jobs that no launcher and no invocation is left to answer for."""
+"""Submitted jobs for which no launcher answers: left by another invocation, killed, or stuck."""
 
 import re
 import time
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from trainmark.launch.filing import file_record, noted_launch, record_of
-from trainmark.launch.launcher import announce, finished_since_planning
+from trainmark.events import Notice, emit
+from trainmark.job import Job
+from trainmark.launch.launcher import RunGroup
 from trainmark.launch.node import Outcome
-from trainmark.launch.queue import Queue
-from trainmark.launch.ticket import Ticket
+from trainmark.launch.store import announce, final_record, last_launch, store_outcome
 from trainmark.machine import slurm
+from trainmark.records.record import UNFINISHED
 from trainmark.spec.errors import UserError
 
 # The plugin makes a job's comment from its rule and wildcards, joined by underscores.
-_COMMENT = re.compile(r"rule_train_on_slurm_wildcards_(?P<token>[0-9a-f]+)_(?P<run>.+)")
+_COMMENT = re.compile(r"rule_train\w*?_on_slurm_wildcards_(?P<token>[0-9a-f]+)_(?P<group>.+)")
 _LONGEST_POLL_S = 60.0
 
 
-def jobs_in_flight(queue: Path) -> dict[str, str]:
+def jobs_in_flight(queues: Path) -> dict[str, str]:
     """The ids of the jobs that earlier invocations submitted from here, by Job.run_dir."""
     matches = {job: _COMMENT.fullmatch(comment) for job, comment in slurm.live_jobs().items()}
-    live = {(match["token"], match["run"]): job for job, match in matches.items() if match}
-    jobs = {}
+    live = {(match["token"], match["group"]): job for job, match in matches.items() if match}
+    found: dict[str, str] = {}
     for token in {token for token, _ in live}:
-        for path in (runs := queue / token / "runs").rglob("*.json"):
-            if job := live.get((token, "_".join(path.relative_to(runs).with_suffix("").parts))):
-                leader = Ticket.read(path)
-                for ticket in (leader, *(Ticket.read(Path(file)) for file in leader.company)):
-                    jobs[ticket.job.run_dir] = ticket.earlier_job or job
-    return jobs
+        for folder in (queues / token / "alone", queues / token / "rounds"):
+            for path in folder.rglob("*.json"):
+                wildcards = "_".join(path.relative_to(folder).with_suffix("").parts)
+                if slurm_job := live.get((token, wildcards)):
+                    found |= {job.run_dir: slurm_job for job in RunGroup.read(path).jobs}
+    return found
 
 
-def note_jobs_in_flight(queue: Queue) -> None:
-    """So that their runs are awaited, and not submitted again."""
-    if queue.site is not None and queue.tickets:
-        in_flight = jobs_in_flight(queue.folder.parent)
-        for name, ticket in queue.tickets.items():
-            queue.tickets[name] = replace(ticket, earlier_job=in_flight.get(ticket.job.run_dir))
-
-
-def await_job(ticket: Ticket) -> int:
-    """Wait for `ticket.earlier_job` in place of submitting its run again."""
-    print(f"{ticket.title}: waiting for SLURM job {ticket.earlier_job}, submitted earlier.")
+def await_job(group: RunGroup) -> int:
+    """Wait for `group.earlier_job` in place of submitting its runs again."""
+    title = group.jobs[0].title
+    emit(Notice(f"{title}: waiting for SLURM job {group.earlier_job}, submitted earlier."))
     pause_s = 1.0
-    while _may_be_live(ticket.earlier_job):
+    while _may_be_live(group.earlier_job):
         time.sleep(pause_s)
         pause_s = min(pause_s * 1.2, _LONGEST_POLL_S)
-    file_if_out_of_memory(ticket)
-    if finished := finished_since_planning(ticket):
-        return announce(ticket, finished)
-    raise UserError(
-        f"{ticket.title}: SLURM job {ticket.earlier_job} ended without finishing the run. "
-        f"Run the same command to try again. Log: {ticket.log}"
-    )
+    unfinished = []
+    for job in group.jobs:
+        store_if_out_of_memory(job)
+        if (record := final_record(job)) and record.status not in UNFINISHED:
+            announce(job, record)
+        else:
+            unfinished.append(job)
+    if unfinished:
+        raise UserError(
+            f"{unfinished[0].title}: SLURM job {group.earlier_job} ended without finishing the "
+            f"run. Run the same command to try again. Log: {unfinished[0].log}"
+        )
+    return 0
 
 
-def _may_be_live(job: str | None) -> bool:
+def _may_be_live(slurm_job: str | None) -> bool:
     try:
-        return job in slurm.live_jobs()
+        return slurm_job in slurm.live_jobs()
     except UserError:
         return True  # the controller is restarting
 
 
-def file_if_out_of_memory(ticket: Ticket) -> None:
+def store_if_out_of_memory(job: Job) -> None:
     """Some clusters kill a whole job that exceeds its memory, launcher and all."""
-    launch = noted_launch(ticket)
+    launch = last_launch(job)
     # When only the run's step is killed, the job itself may count as FAILED.
     if launch and launch.slurm_job and "OUT_OF_MEMORY" in slurm.states(launch.slurm_job):
         reason = f"Out of host memory: SLURM ended job {launch.slurm_job}. Raise slurm.mem_mb."
-        file_record(ticket, record_of(ticket, Outcome("oom", reason), None))
+        announce(job, store_outcome(job, Outcome("oom", reason)))
+
+
+class Patience:
+    """A node is busy if our jobs have waited for it too long while none of them ran there."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._waiting_since: dict[str, float] = {}
+        self._given_up: set[str] = set()
+
+    def run_out(self, jobs: Mapping[str, tuple[RunGroup, bool]]) -> list[str]:
+        """From each live job's group and whether it is pending, the ids of those to give up."""
+        now = self._clock()
+        nodes = {job: _nodes(group) for job, (group, _) in jobs.items()}
+        pending = [job for job, (_, is_pending) in jobs.items() if is_pending]
+        served = {node for job in jobs.keys() - pending for node in nodes[job]}
+        self._given_up -= served
+        wanted = {node for job in pending for node in nodes[job]} - served | self._given_up
+        self._waiting_since = {node: self._waiting_since.get(node, now) for node in wanted}
+        late = [
+            job
+            for job in pending
+            if all(now - self._waiting_since.get(n, now) > jobs[job][0].wait_s for n in nodes[job])
+        ]
+        self._given_up |= {nodes[job][0] for job in late if len(nodes[job]) == 1}
+        return late
+
+
+def _nodes(group: RunGroup) -> tuple[str, ...]:
+    unit = group.jobs[0].spec.shape.unit
+    return unit.nodes if unit else ()

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainmark.paths import ASSETS, CONFIG_FILE
 from trainmark.spec.errors import UserError, suggestion
-from trainmark.spec.paths import ASSETS, CONFIG_FILE
 from trainmark.study.arguments import for_snakemake
 
 # With -P, so that no file in the study folder is taken for a module of trainmark's.

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from trainmark.launch.runtimes import Image, Task, container, runtime_named
+from trainmark.launch.runtimes import container, runtime_named
 from trainmark.launch.runtimes.oci import is_rootless
+from trainmark.launch.runtimes.task import Image, Task
+from trainmark.paths import PACKAGE
 from trainmark.spec.errors import UserError
-from trainmark.spec.paths import PACKAGE
 
 ENGINES = ["apptainer", "singularity", "podman", "docker"]
 

@@ -11,10 +11,10 @@ from support.records import (
 )
 from support.tables import read_table
 
+from trainmark.paths import ASSETS
 from trainmark.records.record import Cost, Evidence, Machine
 from trainmark.report.outputs import write_tables
 from trainmark.spec.cell import AXES
-from trainmark.spec.paths import ASSETS
 
 PROMISED = {
     "summary": "status reason warnings runs parameters step_ms step_ms_low step_ms_high "

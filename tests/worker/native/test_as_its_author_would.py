@@ -10,8 +10,8 @@ import pytest
 from support import modules
 from support.workers import synthetic
 
+from trainmark.paths import ASSETS
 from trainmark.sections import Dataset
-from trainmark.spec.paths import ASSETS
 from trainmark.spec.run import Optimizer
 
 pytestmark = pytest.mark.slow

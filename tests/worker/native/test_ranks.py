@@ -12,9 +12,9 @@ from support import modules
 from support.workers import synthetic
 from support.workflows import eventually
 
+from trainmark.job import INTERRUPTED
+from trainmark.paths import RunFolder
 from trainmark.records.read import read_record
-from trainmark.spec.job import INTERRUPTED
-from trainmark.spec.paths import RunFolder
 from trainmark.spec.run import NO_DATA, Optimizer
 
 pytestmark = pytest.mark.slow

@@ -1,14 +1,12 @@
 """Where a task's Python runs: on the host, or in a container. Standard library only.
 
-`launch.process.supervise` starts and stops a task; `launch.images_auto` chooses the runtime.
+`launch.process` starts and stops a task; `launch.images.choice` chooses the runtime.
 """
 
 from trainmark.launch.runtimes.apptainer import Apptainer
 from trainmark.launch.runtimes.host import Host
 from trainmark.launch.runtimes.oci import Oci
-from trainmark.launch.runtimes.task import Command, Image, Runtime, Task
-
-__all__ = ["RUNTIMES", "Command", "Image", "Runtime", "Task", "runtime_named"]
+from trainmark.launch.runtimes.task import Runtime
 
 # In the order that `runtime: auto` prefers.
 RUNTIMES: tuple[Runtime, ...] = (

@@ -14,8 +14,7 @@ from trainmark.launch.runtimes.container import (
     rdma_devices,
     start_of,
 )
-from trainmark.launch.runtimes.environment import inherited
-from trainmark.launch.runtimes.task import Command, Image, Task
+from trainmark.launch.runtimes.task import Command, Image, Task, inherited
 from trainmark.machine.programs import signal_group
 
 # Not APPTAINER_BIND, APPTAINERENV_* and their kin, which would let the host in again.

@@ -7,10 +7,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainmark.launch.runtimes.environment import NAMING_FILES, task_environment
-from trainmark.launch.runtimes.task import Task
+from trainmark.launch.runtimes.task import NAMING_FILES, Task, task_environment
+from trainmark.paths import PACKAGE
 from trainmark.spec.errors import UserError
-from trainmark.spec.paths import PACKAGE
 from trainmark.spec.secrets import ALIAS, each_secret
 
 VENV = Path("/opt/trainmark/venv")

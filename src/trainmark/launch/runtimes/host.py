@@ -1,12 +1,14 @@
-"""No container: the Python that runs trainmark, with whatever is installed in it."""
+"""No container: the Python that runs trainmark, the user's own, or one built from a lock."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
 
-from trainmark.launch.runtimes.environment import inherited, task_environment
-from trainmark.launch.runtimes.task import Command, Image, Task
+from trainmark.launch.runtimes.task import Command, Image, Task, inherited, task_environment
+from trainmark.machine.environments import python_of
 from trainmark.machine.programs import signal_group
+from trainmark.paths import PACKAGE
 
 # How this Python finds its packages, libraries and compilers, as environment modules set it up.
 _SYSTEM = (
@@ -30,12 +32,21 @@ class Host:
     name = "host"
 
     def command(self, task: Task, image: Image | None) -> Command:
+        """An `image` is an environment that trainmark has built."""
+        task.scratch.mkdir(mode=0o700, exist_ok=True)
+        python = task.python or (str(python_of(Path(image.reference))) if image else None)
         if task.inherits_all:
             environment = inherited(["*"])
         else:
-            task.scratch.mkdir(mode=0o700, exist_ok=True)
             environment = inherited(_SYSTEM) | empty_caches(task.scratch)
-        argv = [task.python or sys.executable, *task.python_arguments]
+        if python or task.inherits_all:
+            # The package alone: the folder around it may be all of another Python's packages.
+            (code := task.scratch / "code").mkdir(exist_ok=True)
+            (code / PACKAGE.name).unlink(missing_ok=True)
+            (code / PACKAGE.name).symlink_to(PACKAGE)
+            folders = filter(None, [str(code), environment.get("PYTHONPATH")])
+            environment["PYTHONPATH"] = os.pathsep.join(folders)
+        argv = [python or sys.executable, *task.python_arguments]
         return Command(argv, environment | task_environment(task))
 
     def signal(self, task: Task, pid: int, number: int) -> None:

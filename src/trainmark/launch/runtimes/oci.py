@@ -12,9 +12,8 @@ from trainmark.launch.runtimes.container import (
     rdma_devices,
     start_of,
 )
-from trainmark.launch.runtimes.environment import inherited
-from trainmark.launch.runtimes.task import Command, Image, Task
-from trainmark.machine.cpus import usable_cpus
+from trainmark.launch.runtimes.task import Command, Image, Task, inherited
+from trainmark.machine.limits import usable_cpus
 from trainmark.machine.programs import ask, signal_group
 
 _ENGINE_SETTINGS = (

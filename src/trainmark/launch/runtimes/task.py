@@ -1,17 +1,34 @@
-"""What every runtime is given and gives back."""
+"""A task: what every runtime is given, and which of the caller's variables reach it."""
 
 import json
 import os
 import tempfile
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
 
+from trainmark.machine.limits import GRANTED, host_memory_bytes
 from trainmark.spec.cell import Kind
 
 READY = "ready"  # in the name of a user's own image, where a built one has the name of its lock
+TPU_LIBRARIES = ("TPU_LIBRARY_PATH", "TF_PLUGGABLE_DEVICE_LIBRARY_PATH")
+# Those that name a file, which a container has to be given too.
+NAMING_FILES = (*TPU_LIBRARIES, "NCCL_CONF_FILE", "NCCL_TOPO_FILE", "NCCL_GRAPH_FILE")
+_ALWAYS = (
+    *("OMP_NUM_THREADS", "SLURMD_NODENAME", "GLOO_SOCKET_IFNAME"),
+    # A user who has told the hub's libraries to stay off the network means the worker's too.
+    *("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_DISABLE_*"),
+    *("DISABLE_TELEMETRY", "DO_NOT_TRACK", "USE_HUB_KERNELS"),
+)
+# A site sets these so that its devices and interconnect work at all.
+_BY_KIND = {
+    "cpu": (),
+    "gpu": ("CUDA_DEVICE_ORDER", "NCCL_*", "FI_*", "UCX_*"),
+    "tpu": ("TPU_*", "LIBTPU_*", "NEXT_PLUGGABLE_DEVICE_USE_C_API", *TPU_LIBRARIES),
+}
 
 
 @dataclass(frozen=True)
@@ -57,16 +74,16 @@ class Task:
 
 @dataclass(frozen=True)
 class Image:
-    """A built image, as its receipt describes it."""
+    """A built image. Its description is a file that is written once the image is whole."""
 
     runtime: str  # for the record, and for `runtime_named`
-    reference: str  # a .sif file, a sandbox folder, or an id in the engine's store
+    reference: str  # a .sif file, a sandbox folder, an id in the engine's store, or a virtualenv
     digest: str  # for the record
     packages: str | None = None  # a folder to mount, if `reference` is only the base
 
     @classmethod
-    def read(cls, receipt: Path) -> "Image":
-        return cls(**json.loads(receipt.read_text()))
+    def read(cls, description: Path) -> "Image":
+        return cls(**json.loads(description.read_text()))
 
 
 @dataclass(frozen=True)
@@ -90,3 +107,20 @@ class Runtime(Protocol):
 
     def clean_up(self, task: Task) -> None:
         """Remove the task's container and scratch files. Safe to call at any time, and twice."""
+
+
+def inherited(patterns: Iterable[str]) -> dict[str, str]:
+    return {
+        name: value
+        for pattern in patterns
+        for name, value in os.environ.items()
+        if fnmatchcase(name, pattern)
+    }
+
+
+def task_environment(task: Task) -> dict[str, str]:
+    """Under every runtime. Any other variable could change a timing unseen."""
+    fixed = {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", GRANTED: str(host_memory_bytes())}
+    if task.visible_gpus is not None:
+        fixed["CUDA_VISIBLE_DEVICES"] = task.visible_gpus
+    return inherited((*_ALWAYS, *_BY_KIND[task.kind])) | fixed | dict(task.environment)

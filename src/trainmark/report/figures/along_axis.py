@@ -12,9 +12,8 @@ from trainmark.analysis.labels import level
 from trainmark.analysis.summary import UNLIKE, Row
 from trainmark.report.figures import canvas
 from trainmark.report.figures.arrangement import Arrangement, group
-from trainmark.report.figures.canvas import Look
+from trainmark.report.figures.canvas import Look, Scale
 from trainmark.report.figures.quantities import CUT, UNEQUAL, Quantity
-from trainmark.report.figures.scales import Scale
 
 Point = tuple[float, Row]  # with its place along x
 # Gaps are marked in a shaded strip under the scale, where they cannot be read as values.

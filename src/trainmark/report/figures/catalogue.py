@@ -19,8 +19,8 @@ from trainmark.report.figures.arrangement import Arrangement, arrange, group
 from trainmark.report.figures.canvas import Drawing, encode, paper_style
 from trainmark.report.figures.curves import Curves, draw_curves
 from trainmark.report.figures.listed import MOST_LINES, draw_listed, in_listed_order
-from trainmark.report.figures.picture import Picture
 from trainmark.report.figures.quantities import Quantity
+from trainmark.report.page import Picture
 from trainmark.spec.cell import axes_of
 
 # A figure continues over a few pages. A large grid is read from its tables, and gets one page of

@@ -15,7 +15,7 @@ from trainmark.analysis.summary import Row
 from trainmark.records.record import Record
 from trainmark.report.figures import canvas
 from trainmark.report.figures.arrangement import Arrangement, group
-from trainmark.report.figures.scales import needs_log, scale_between
+from trainmark.report.figures.canvas import needs_log, scale_between
 
 Column = Callable[[Record], Iterable[float | None]]
 Array = NDArray[np.float64]

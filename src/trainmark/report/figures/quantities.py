@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.summary import UNLIKE, Row
-from trainmark.report.figures.scales import Scale, needs_log, scale_for
+from trainmark.report.figures.canvas import Scale, needs_log, scale_for
 from trainmark.stats.intervals import Estimate
 
 _INTERVALS = "Whiskers are 95% intervals over runs; one run has none."

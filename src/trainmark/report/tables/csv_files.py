@@ -1,4 +1,4 @@
-"""summary.csv, runs.csv and history.csv."""
+"""summary.csv, runs.csv and history.csv. docs/results.md explains each column."""
 
 import csv
 import io
@@ -9,27 +9,158 @@ from pathlib import Path
 import msgspec
 import pandas as pd
 
-from trainmark.analysis.labels import as_typed
+from trainmark.analysis.evidence import FIRST_EVIDENCE, OF_PYTORCH, observed
 from trainmark.analysis.load import PENDING, CellRuns, Results
-from trainmark.analysis.run import measure
-from trainmark.analysis.summary import Summary, summarise
+from trainmark.analysis.run import Run, measure
+from trainmark.analysis.summary import Row, Summary, summarise
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import Record
-from trainmark.report.tables.columns import (
-    Columns,
-    Value,
-    axis_columns,
-    run_columns,
-    summary_columns,
-)
-from trainmark.spec.cell import FIRST_AXES, Cell, axes_of
+from trainmark.spec.cell import FIRST_AXES, Cell, as_typed, axes_of
 from trainmark.spec.files import atomic_file, write_atomically
 from trainmark.spec.run import DataSpec, RunSpec, Shape, Training
+from trainmark.stats.intervals import Estimate
 
+Value = str | int | float | bool | None
+Columns = dict[str, Value]
 _HISTORY = ("steps", "epoch_s", "learning_rate", "loss", "accuracy", "val_loss", "val_accuracy")
 # A table with no rows still has its header, which comes from these.
 _NO_SPEC = RunSpec(Cell("", "", 1), Shape("cpu"), DataSpec("", "", (), 0, 0, 0), Training())
 _NO_CELL = CellRuns(_NO_SPEC.cell, "", _NO_SPEC.shape, PENDING)
+
+
+def axis_columns(of: CellRuns) -> Columns:
+    levels = {axis: getattr(of.cell, axis) for axis in FIRST_AXES}
+    return levels | {"batch": of.cell.batch or None}  # `max`, until its number is found
+
+
+def later_axis_columns(of: CellRuns) -> Columns:
+    return {axis: level for axis, level in of.cell.levels.items() if axis not in FIRST_AXES}
+
+
+def summary_columns(row: Row, summary: Summary) -> Columns:
+    of, price = row.of, row.price_per_s
+    return {
+        **axis_columns(of),
+        "hardware": of.hardware,
+        "status": of.status,
+        "reason": of.reason,
+        "warnings": " ".join(map(str, row.cautions)),
+        "runs": len(of.counted),
+        "parameters": row.parameters,
+        **_with_bounds("step_ms", row.step_ms),
+        **_with_bounds("samples_per_s", row.samples_per_s),
+        **_with_bounds("speedup", row.speedup.ratio if row.speedup else None),
+        "speedup_over": row.speedup.over.name if row.speedup else None,
+        "speedup_verdict": row.verdict,
+        "speedup_notes": "; ".join(row.speedup_notes),
+        **_with_bounds("scaling_efficiency", row.scaling.ratio if row.scaling else None),
+        "compile_s": _value(row.compile_s),
+        **_with_bounds("epoch_s", row.epoch_s),
+        "train_s": _value(row.train_s),
+        "train_loss": _value(row.train_loss),
+        "loss": _value(row.loss),
+        "accuracy": _value(row.accuracy),
+        **_with_bounds("time_to_target_s", row.time_to_target_s),
+        "reached_target": row.reached_target,
+        "peak_memory_mb": row.peak_memory_mb,
+        "host_memory_mb": row.host_memory_mb,
+        "device_memory_mb": row.device_memory_mb,
+        "forward_flops": row.forward_flops,
+        "flops_per_s": row.flops_per_s,
+        "ceiling_share": row.ceiling_share,
+        "energy_j": row.energy_j,
+        "joules_per_sample": row.joules_per_sample,
+        "cost_per_run": row.cost_of(row.train_s),
+        "cost_to_target": row.cost_of(row.time_to_target_s),
+        "cost_per_million_samples": (
+            price * 1e6 / row.samples_per_s.value if price and row.samples_per_s else None
+        ),
+        "audit": row.audit.verdict if of.runs else None,
+        "audit_detail": row.audit.detail if of.runs else None,
+        **{column: observed(of.counted, column) for column in FIRST_EVIDENCE},
+        "cell": of.name,
+        "label": summary.labels.cell(of),
+        "key": of.key,
+        "study": summary.manifest.name,
+        "step_ms_median": _value(row.step_ms_median),
+        "metric": _value(row.metric),
+        "metric_name": of.metric_name,
+        **_with_bounds("tokens_per_s", row.tokens_per_s),
+        "mfu": row.mfu,
+        "input_wait_share": _value(row.input_wait_share),
+        **{column: observed(of.counted, column) for column in OF_PYTORCH},
+        **_places(of.counted),
+        **later_axis_columns(of),
+    }
+
+
+def run_columns(run: Run, of: CellRuns, study: str) -> Columns:
+    record = run.record
+    sensors = {name: v for name, v in vars(record.disturbance).items() if name.startswith("gpu_")}
+    disturbance = {name: v for name, v in vars(record.disturbance).items() if name not in sensors}
+    return {
+        **axis_columns(of),
+        "hardware": record.machine.hardware,
+        "repeat": record.spec.repeat,
+        "status": record.status,
+        "reason": record.reason,
+        "warnings": " ".join(record.warnings),
+        "step_ms": run.step_ms,
+        "samples_per_s": run.samples_per_s,
+        "windows": len(record.timing.window_s) or None,
+        "compile_s": record.timing.compile_s,
+        "epoch_s": run.epoch_s,
+        "train_s": run.train_s,
+        "train_loss": run.train_loss,
+        "loss": run.loss,
+        "accuracy": run.accuracy,
+        "time_to_target_s": run.time_to_target_s,
+        "peak_memory_mb": run.peak_memory_mb,
+        "energy_j": record.cost.energy_j,
+        **disturbance,
+        "throttling": " ".join(disturbance["throttling"] or []),
+        "input_wait_share": record.evidence.input_wait_share if record.evidence else None,
+        "resumed": bool(record.timing.resumed_at_steps),
+        **{column: observed([run], column) for column in FIRST_EVIDENCE},
+        "runtime": record.launch.runtime,
+        "image_digest": record.launch.image_digest,
+        "host": record.machine.host,
+        "invocation": record.launch.invocation,
+        "started_at": record.started_at,
+        "ended_at": record.ended_at,
+        "imported_from": record.origin.file if record.origin else None,
+        "log": record.launch.log,
+        "record": record.id,
+        "key": of.key,
+        "study": study,
+        "step_ms_median": run.step_ms_median,
+        "metric": run.metric,
+        "metric_name": None if run.metric is None else of.metric_name,
+        "suspended": bool(record.timing.suspended_at_steps),
+        "tokens_per_s": run.tokens_per_s,
+        **{column: observed([run], column) for column in OF_PYTORCH},
+        **_places([run]),
+        **sensors,
+        "turns": record.launch.turns,
+        **later_axis_columns(of),
+    }
+
+
+def _places(runs: list[Run]) -> Columns:
+    machines = [run.record.machine for run in runs]
+    return {
+        name: " ".join(sorted({getattr(machine, name) for machine in machines} - {None})) or None
+        for name in ("node", "gpu_uuid")
+    }
+
+
+def _value(estimate: Estimate | None) -> float | None:
+    return estimate.value if estimate else None
+
+
+def _with_bounds(name: str, estimate: Estimate | None) -> Columns:
+    low, high = (estimate.low, estimate.high) if estimate else (None, None)
+    return {name: _value(estimate), f"{name}_low": low, f"{name}_high": high}
 
 
 def summary_frame(summary: Summary) -> pd.DataFrame:

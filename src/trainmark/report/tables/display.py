@@ -1,10 +1,11 @@
 """The summary as people read it: one table of text, which each format then only has to escape."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from trainmark.analysis.evidence import observed
-from trainmark.analysis.labels import status_words
+from trainmark.analysis.labels import one_line, status_words
 from trainmark.analysis.summary import UNLIKE, Row, Summary
 from trainmark.stats.intervals import Estimate
 from trainmark.stats.rounding import rounded, rounded_estimate, with_interval
@@ -20,6 +21,7 @@ _MARKS = {
     "!": "This cell or its baseline disagrees in the equivalence audit.",
     "*": "Compared across invocations, nodes or software, so drift does not cancel.",
 }
+_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 
 
 @dataclass(frozen=True)
@@ -175,3 +177,27 @@ _NUMBERS: list[tuple[str, Callable[[Row], Field], bool]] = [
     ("Energy (J)", lambda row: _plain(row.energy_j), False),
     ("Cost a run", lambda row: _plain(row.cost_of(row.train_s)), False),
 ]
+
+
+def markdown(table: Table) -> str:
+    lines = zip(*map(_column, table.columns), strict=True)
+    grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n\n".join([f"**{_escaped(table.title)}**", grid, *map(_escaped, table.notes)]) + "\n"
+
+
+def _column(column: Column) -> list[str]:
+    rule = "---:" if column.numeric else ":---"
+    return [_escaped(column.heading), rule, *(_text(f, column.numeric) for f in column.fields)]
+
+
+def _text(field: Field, numeric: bool) -> str:
+    """An interval's brackets make no link, and read better bare."""
+    text = _escaped(field.text + field.marks)
+    is_number = numeric and re.fullmatch(r"[-+\d.,e]+ \[[-+\d.,e ]+\]", field.text)
+    return field.text + _escaped(field.marks) if is_number else text
+
+
+def _escaped(text: str) -> str:
+    return re.sub(
+        r"[\\`*_\[\]|$~&<>]", lambda found: _ENTITIES.get(found[0], "\\" + found[0]), one_line(text)
+    )

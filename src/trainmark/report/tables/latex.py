@@ -8,7 +8,7 @@ from functools import cache
 
 from trainmark.analysis.labels import one_line
 from trainmark.analysis.summary import Row, Summary
-from trainmark.report.tables.columns import summary_columns
+from trainmark.report.tables.csv_files import summary_columns
 from trainmark.report.tables.display import Field, Table
 from trainmark.spec.cell import AXES
 from trainmark.stats.intervals import Estimate

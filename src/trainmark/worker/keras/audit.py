@@ -1,26 +1,25 @@
-"""The fingerprint by which cells are checked to compute the same thing.
+"""Checking what a Keras model computes: its fingerprint, and the tuned loop against `fit`.
 
-It is taken through the very step that was timed, all-reduce and optimizer included.
+The fingerprint is taken through the very step that was timed, all-reduce and optimizer included.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 import keras
 import numpy as np
 
-from trainmark.records.record import Fingerprint, Nudged
+from trainmark.records.record import Drift, Fingerprint, Nudged, Replay
 from trainmark.spec.run import Optimizer, RunSpec
 from trainmark.worker.feed import Feed
+from trainmark.worker.keras.compiled import own_step
 from trainmark.worker.keras.engines.base import Engine
 from trainmark.worker.keras.models import every_layer
 from trainmark.worker.keras.optimizers import PROBE_RATE, first_gradients, make_optimizer
-from trainmark.worker.keras.own_training import own_step
-from trainmark.worker.keras.steppers import Stepper, make_stepper, run_once
+from trainmark.worker.keras.steppers import FitStepper, Stepper, make_stepper, run_once
 from trainmark.worker.keras.task import Task
 from trainmark.worker.observe.fingerprint import (
-    BUCKETS,
     MOST_LOSS_SCALE_HALVINGS,
     audit_batch,
     fingerprint_of,
@@ -31,8 +30,8 @@ from trainmark.worker.observe.fingerprint import (
 )
 from trainmark.worker.workload import State
 
-__all__ = ["BUCKETS", "audit_batch", "sketch"]  # released here
 _RATES = ("rate", "dropout", "recurrent_dropout", "_dropout", "stddev", "p")
+Replayed = tuple[np.ndarray, list[np.ndarray]]  # each step's loss and metric, and the final weights
 
 
 def take_fingerprint(
@@ -108,3 +107,50 @@ def _without_dropout(model: keras.Model) -> Iterator[bool]:
     finally:
         for (part, name), rate in rates.items():
             vars(part)[name] = rate
+
+
+def replay_against_fit(
+    spec: RunSpec,
+    engine: Engine,
+    tuned: tuple[Task, Stepper],
+    build: Callable[[], Task],
+    feed: Feed,
+    initial: State,
+    batches: np.ndarray,
+) -> Replay | None:
+    """The tuned loop against Keras's own `fit`, on a second copy of the user's model.
+
+    Rounding alone makes two trainings drift apart, faster in some networks than in others. So the
+    tuned loop is also replayed from weights that differ by rounding, to show how much to expect.
+    """
+
+    def replayed(task: Task, stepper: Stepper, nudged: bool = False) -> Replayed:
+        engine.restore(task, initial)
+        if nudged:
+            nudge(task, spec.cell.precision, seed=0)
+        task.set_rate(spec.training.optimizer.rate(spec.cell.batch, epoch=1))
+        start = _weights(task)
+        scores = run_once(stepper, feed, batches)[0]
+        return scores, [end - begin for begin, end in zip(start, _weights(task), strict=True)]
+
+    ours, by_rounding = replayed(*tuned), replayed(*tuned, nudged=True)
+    with engine.scope():
+        plain = build()  # the tuned loop has put its own kernels into the first copy
+    theirs = replayed(plain, FitStepper(spec.cell, engine, plain))
+    drifts = _drift(ours, theirs), _drift(ours, by_rounding)
+    if not np.isfinite([list(vars(drift).values()) for drift in drifts]).all():
+        return None
+    return Replay(len(batches), *drifts)
+
+
+def _weights(task: Task) -> list[np.ndarray]:
+    return [np.array(variable.numpy()) for variable in task.model.trainable_variables]
+
+
+def _drift(one: Replayed, other: Replayed) -> Drift:
+    gaps = np.abs(one[0] - other[0]) / np.maximum(np.abs(one[0]), 1.0)
+    gaps[:, 1] = np.nan_to_num(gaps[:, 1])  # `fit` gives none for a model without a metric
+    apart = np.linalg.norm([np.linalg.norm(a - b) for a, b in zip(one[1], other[1], strict=True)])
+    moved = np.linalg.norm([np.linalg.norm(update) for update in one[1]])
+    sizes = gaps[:, 0].max(), gaps[:, 1].mean(), apart / moved if moved else apart
+    return Drift(*(float(f"{size:.3g}") for size in sizes))

@@ -1,13 +1,18 @@
-"""Making the model that a spec names: built in, the user's code, an application or a saved file."""
+"""Making the model that a spec names, with initial weights that depend on the seed alone."""
 
 import importlib
+import itertools
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import keras
+import numpy as np
+from keras.src.initializers import random_initializers
 
 from trainmark.networks.catalog import BUILTIN
 from trainmark.spec.errors import UserError, suggestion
@@ -17,6 +22,7 @@ from trainmark.worker.outcomes import cause_in
 from trainmark.worker.users_code import users_module
 
 _IMAGENET_CLASSES = 1000
+_FIRST_DEFAULT_SEED = 2**30  # clear of the small seeds that people choose
 
 
 @dataclass(frozen=True)
@@ -124,3 +130,54 @@ def _as_keras_model(built: Any, function: str, spec: RunSpec) -> keras.Model:
 def choose_rnn_kernel(model: keras.Model, spec: RunSpec) -> None:
     kinds = keras.layers.LSTM | keras.layers.GRU
     set_kernel([layer for layer in every_layer(model) if isinstance(layer, kinds)], spec)
+
+
+class _NumpyDraws:
+    """Stands in for the module through which Keras's initializers draw.
+
+    Each draw follows from its initializer's own seed, since frameworks differ in how often they
+    call one while building. RandomState's stream is frozen for good.
+    """
+
+    def __init__(self, run_seed: int) -> None:
+        self._run_seed = run_seed
+        self._default_seeds = itertools.count(_FIRST_DEFAULT_SEED)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(keras.src.backend.random, name)
+
+    def make_default_seed(self) -> int:
+        return next(self._default_seeds)
+
+    def _stream(self, options: dict[str, Any]) -> np.random.RandomState:
+        seed = options.get("seed")
+        own = seed % 2**32 if isinstance(seed, int) else self.make_default_seed()
+        return np.random.RandomState([self._run_seed, own])
+
+    def uniform(self, shape: Any, minval: float, maxval: float, **options: Any) -> Any:
+        return _tensor(self._stream(options).uniform(minval, maxval, shape), options)
+
+    def normal(self, shape: Any, mean: float = 0.0, stddev: float = 1.0, **options: Any) -> Any:
+        return _tensor(self._stream(options).normal(mean, stddev, shape), options)
+
+    def truncated_normal(self, shape: Any, mean: float, stddev: float, **options: Any) -> Any:
+        stream = self._stream(options)
+        values = np.asarray(stream.normal(0.0, 1.0, shape))
+        while (outside := np.abs(values) > 2).any():
+            values[outside] = stream.normal(0.0, 1.0, outside.sum())
+        return _tensor(mean + stddev * values, options)
+
+
+def _tensor(values: Any, options: dict[str, Any]) -> Any:
+    return keras.ops.convert_to_tensor(np.float32(values), options.get("dtype") or "float32")
+
+
+@contextmanager
+def drawn_from_numpy(seed: int) -> Iterator[None]:
+    """Should Keras stop drawing through this module, the audit's sketch of the weights shows it."""
+    own = random_initializers.random
+    random_initializers.random = _NumpyDraws(seed)
+    try:
+        yield
+    finally:
+        random_initializers.random = own

@@ -16,9 +16,8 @@ from keras.src.backend.common import get_keras_mask
 from trainmark.spec.errors import UserError
 from trainmark.spec.metrics import ACCURACY
 from trainmark.spec.run import RunSpec
-from trainmark.worker.keras.compiled import Score, compiled_loss, compiled_metrics
+from trainmark.worker.keras.compiled import Score, compiled_loss, compiled_metrics, own_method
 from trainmark.worker.keras.models import Network
-from trainmark.worker.keras.own_training import own_method
 from trainmark.worker.keras.probes import as_array, stays_within_0_and_1
 
 

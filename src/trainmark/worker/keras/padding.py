@@ -7,11 +7,11 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from trainmark.spec.job import Job
+from trainmark.job import Job
 from trainmark.spec.run import RunSpec
 from trainmark.worker.feed import Split
+from trainmark.worker.keras.compiled import own_method
 from trainmark.worker.keras.models import every_layer
-from trainmark.worker.keras.own_training import own_method
 from trainmark.worker.outcomes import Unsupported
 
 MASK = "attention_mask"

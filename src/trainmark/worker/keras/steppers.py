@@ -13,8 +13,8 @@ import numpy as np
 from trainmark.spec.cell import Cell
 from trainmark.spec.errors import UserError
 from trainmark.worker.feed import Feed
+from trainmark.worker.keras.compiled import logs_a_running_mean
 from trainmark.worker.keras.engines.base import Engine
-from trainmark.worker.keras.own_training import logs_a_running_mean
 from trainmark.worker.keras.task import Task
 from trainmark.worker.workload import Clock, OnWindow
 

@@ -11,20 +11,24 @@ from keras.src.backend.common import get_keras_mask, set_keras_mask
 
 from trainmark.spec.errors import UserError
 from trainmark.spec.run import RunSpec
-from trainmark.worker.keras.compiled import compile_for_fit
-from trainmark.worker.keras.flops import counting
-from trainmark.worker.keras.initial_weights import drawn_from_numpy
-from trainmark.worker.keras.models import choose_rnn_kernel, every_layer, load_network
-from trainmark.worker.keras.objective import Objective, choose_objective
-from trainmark.worker.keras.optimizers import Rates, follows_a_recipe, make_optimizer
-from trainmark.worker.keras.own_training import (
+from trainmark.worker.keras.compiled import (
     carried_states,
+    compile_for_fit,
     fixed_batch,
     is_stateful,
     own_step,
     refuse_what_cannot_be_honoured,
     replaced_optimizer,
 )
+from trainmark.worker.keras.flops import counting
+from trainmark.worker.keras.models import (
+    choose_rnn_kernel,
+    drawn_from_numpy,
+    every_layer,
+    load_network,
+)
+from trainmark.worker.keras.objective import Objective, choose_objective
+from trainmark.worker.keras.optimizers import Rates, follows_a_recipe, make_optimizer
 from trainmark.worker.keras.padding import with_mask_input
 from trainmark.worker.keras.probes import differentiate, wants_raw_pixels, without_effect
 

@@ -12,22 +12,21 @@ from typing import Any
 import keras
 import numpy as np
 
+from trainmark.job import Job
 from trainmark.records.record import Cost, Evidence, Fingerprint, Replay
 from trainmark.spec.errors import UserError
-from trainmark.spec.job import Job
-from trainmark.worker.feed import Feed, Split, feeds_for
-from trainmark.worker.keras.audit import take_fingerprint
+from trainmark.worker.feed import Split, feeds_for
+from trainmark.worker.keras.audit import replay_against_fit, take_fingerprint
+from trainmark.worker.keras.compiled import own_method, own_test_loss
 from trainmark.worker.keras.engines import start_engine
 from trainmark.worker.keras.engines.base import Engine, Steps
 from trainmark.worker.keras.models import every_layer
 from trainmark.worker.keras.objective import Mean, Objective
-from trainmark.worker.keras.own_training import own_method, own_test_loss
 from trainmark.worker.keras.padding import tokens_a_sample, unmasked, with_padding_marked
-from trainmark.worker.keras.replay import replay_against_fit
-from trainmark.worker.keras.steppers import Stepper, make_stepper
+from trainmark.worker.keras.steppers import make_stepper
 from trainmark.worker.keras.task import Task, as_inputs, build_task
-from trainmark.worker.keras.unlisted import noting_unlisted
 from trainmark.worker.observe.profile import Profile
+from trainmark.worker.users_code import noting_unlisted
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
 
 
@@ -62,10 +61,12 @@ class KerasWorkload(Workload):
         self.warnings = [*task.warnings, *unlisted, *unmasked(task.model, spec)]
         splits = [with_padding_marked(task.model, job, *each) for each in opened.items()]
         feed, *test_feeds = feeds_for(job, engine, splits, batch, engine.memory_bytes())
-        self.use(task, make_stepper(spec.cell, engine, task), feed, next(iter(test_feeds), None))
+        self.task, self.stepper = task, make_stepper(spec.cell, engine, task)
+        self.feed, self.test_feed = feed, next(iter(test_feeds), None)
+        self.steps_ahead = feed.steps_ahead
+        self._prepare_tests(task)
 
-    def use(self, task: Task, stepper: Stepper, feed: Feed, test_feed: Feed | None) -> None:
-        self.task, self.stepper, self.feed, self.test_feed = task, stepper, feed, test_feed
+    def _prepare_tests(self, task: Task) -> None:
         self.has_metric = task.in_testing.metric is not None
         self.metric_name = task.in_testing.metric_name
         self.recurrent = any(isinstance(part, keras.layers.RNN) for part in every_layer(task.model))

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from trainmark import __version__
-from trainmark.machine.gpu_sensors import Gpus, driver_version
+from trainmark.machine.gpus import Gpus, driver_version
 from trainmark.machine.programs import ask
 from trainmark.records.record import Machine
 from trainmark.spec.run import RunSpec

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import distributed
 
+from trainmark.job import Job
 from trainmark.records.record import Cost, Evidence
 from trainmark.spec.errors import UserError
-from trainmark.spec.job import Job
 from trainmark.spec.world import World
 from trainmark.worker.observe.profile import Profile
 from trainmark.worker.torch.devices import Place

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import distributed
 
-from trainmark.machine.memory import host_memory_bytes
+from trainmark.machine.limits import host_memory_bytes
 from trainmark.spec.run import RunSpec
 from trainmark.spec.world import LOOPBACK, World
 from trainmark.worker.memory_cap import share_of_gpu
-from trainmark.worker.observe.contradictions import GRAPHED
+from trainmark.worker.observe.evidence import GRAPHED
 from trainmark.worker.observe.kineto import read_kineto
 from trainmark.worker.observe.profile import Profile
 from trainmark.worker.outcomes import cause_in, require_capability, require_devices

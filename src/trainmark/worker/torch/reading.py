@@ -9,12 +9,11 @@ import torch
 
 from trainmark.spec.errors import UserError, suggestion
 from trainmark.spec.metrics import ACCURACY, NATIVE_SCORES
-from trainmark.worker.torch import answers, scores
+from trainmark.worker.torch import answers
 from trainmark.worker.torch.answers import Parts, Path, Tensors
 from trainmark.worker.torch.calling import Tensor
-from trainmark.worker.torch.objective import Objective, Reading
+from trainmark.worker.torch.objective import Form, Objective, Reading, Score
 from trainmark.worker.torch.probing import Batch, Watch, answered, scaled
-from trainmark.worker.torch.scores import Form, Score
 
 
 class Unscorable(UserError):
@@ -109,7 +108,7 @@ class _Reader:
         if number.ndim or self.network.task != "causal-lm":
             return False
         earlier = logits.detach().reshape(*self.labels.shape, -1)[:, :-1].float()
-        plain = scores.cross_entropy("logits")(self.labels[:, 1:], earlier)
+        plain = cross_entropy("logits")(self.labels[:, 1:], earlier)
         return bool(number > 0.9 * plain and (watch.logits is not None or number < 1.1 * plain))
 
     def _predicts(self, outputs: Tensor) -> bool:
@@ -165,13 +164,13 @@ class _Reader:
         is_binary = not self.is_language and outputs.numel() == len(self.labels)
         loss: Score
         if self.is_language:
-            tokens = scores.cross_entropy(form)
+            tokens = cross_entropy(form)
             loss = lambda y, out: tokens(y.flatten(), out.flatten(0, -2))  # noqa: E731
         elif self.own_function or self.named not in (None, "cross_entropy") or is_binary:
             each = self._named(self.named or "binary_crossentropy", "loss", outputs, form)
             loss = lambda y, out: each(y, out).mean()  # noqa: E731
         else:
-            loss = scores.cross_entropy(form)
+            loss = cross_entropy(form)
         return self._with_metric(replace(reading, loss=loss), outputs, form)
 
     def _with_metric(
@@ -215,7 +214,7 @@ class _Reader:
             return self._per_sample(function, role, outputs)
         if name not in NATIVE_SCORES:
             raise UserError(f"There is no {role} '{name}'. {suggestion(name, NATIVE_SCORES)}")
-        score = scores.OF_NUMBERS.get(name) or scores.OF_CLASSES[name](form)
+        score = OF_NUMBERS.get(name) or OF_CLASSES[name](form)
         return lambda y, out: score(y, out).reshape(len(y), -1).mean(1)
 
     def _per_sample(

@@ -1,18 +1,91 @@
-"""Windows of steps and of test batches, and their scores over all ranks."""
+"""Windows of steps and of test batches: this rank's tensors, and the scores over all ranks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import distributed
 
-from trainmark.worker.torch.batches import Batches
+from trainmark.spec.run import RunSpec
+from trainmark.worker.feed import Feed
 from trainmark.worker.torch.calling import Tensor
-from trainmark.worker.torch.devices import Place
+from trainmark.worker.torch.devices import Place, copies_beside_training, queued_copy
 from trainmark.worker.torch.objective import Objective
+from trainmark.worker.torch.samples import Samples
 from trainmark.worker.torch.step import Step
 from trainmark.worker.workload import Clock, OnWindow
+
+# Several small steps are gathered and converted at once, while that stays in the cache.
+_CHUNK_BYTES, _MOST_STEPS_A_CHUNK = 2**20, 32
+
+
+class Holder:
+    data_place = "device"
+    compiles_for_data_shape = False
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+
+    def put(self, *arrays: np.ndarray) -> Any:
+        x, y, *more = copies_beside_training(arrays, self.device)
+        return y, x, *more
+
+    def adopt(self, *arrays: np.ndarray) -> Any:
+        """Not through pinned memory, which PyTorch would keep."""
+        x, y, *more = (torch.from_numpy(array).to(self.device) for array in arrays)
+        return y, x, *more
+
+
+def as_batch(spec: RunSpec, tensors: list[Tensor]) -> list[Tensor]:
+    """Pixels stay uint8, a quarter of the size, until they are in a batch."""
+    network, batch = spec.network, list[Tensor]()
+    for tensor in tensors:
+        if tensor.dtype == torch.uint8 and (tensor.ndim == 4 or not spec.data.inputs):
+            tensor = tensor.float() if network.pixels == "raw" else tensor / 255.0
+        elif not tensor.is_floating_point():
+            tensor = tensor.long()
+        if network.library and tensor.ndim == 4 and batch:
+            tensor = tensor.permute(0, 3, 1, 2)
+            tensor = tensor.expand(-1, 3, -1, -1) if network.library == "torchvision" else tensor
+        batch.append(tensor)
+    return batch
+
+
+@dataclass
+class Batches:
+    place: Place
+    samples: Samples
+    feed: Feed
+    output_bytes: int = 0  # that a sample leaves until its chunk is scored
+
+    def own(self, window: np.ndarray) -> np.ndarray:
+        return np.split(window, self.place.size, axis=1)[self.place.world.rank]
+
+    def weights(self, window: np.ndarray) -> np.ndarray:
+        """Of each of this rank's micro-batches in each step. Ranks' gradients are averaged."""
+        parts, labels = self.place.spec.cell.accumulate, self.samples.labels
+        if labels is None:
+            return np.full((len(window), parts), 1 / parts)
+        own = labels[self.own(window)].reshape(len(window), parts, -1).sum(axis=2)
+        return np.asarray(own * self.place.size / labels[window].sum(axis=1, keepdims=True))
+
+    def chunks(self, windows: list[np.ndarray]) -> Iterator[tuple[list[Tensor], int]]:
+        """The samples of a few steps, and the number of steps. None reaches across a window."""
+        split, spec = self.samples.split, self.place.spec
+        sample_bytes = 4 * sum(array[0].size for array in split.arrays) + self.output_bytes
+        step_bytes = sample_bytes * spec.cell.batch // self.place.size
+        steps = min(max(_CHUNK_BYTES // step_bytes, 1), _MOST_STEPS_A_CHUNK)
+        for piece in self.feed.pieces([self.own(window) for window in windows]):
+            wait_for_earlier_pieces = self.place.bookmark()
+            order = queued_copy(piece.indices.clip(min=0), self.place.device)
+            for rows in order.split(steps):
+                taken = [tensor.index_select(0, rows.flatten()) for tensor in piece.data]
+                yield as_batch(spec, taken), len(rows)
+            # The device has this piece to work on meanwhile. A host that ran further ahead would
+            # fill it with pieces, and seem to wait for input while the device is busy.
+            wait_for_earlier_pieces()
 
 
 @dataclass

@@ -9,23 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainmark.job import Job
 from trainmark.records.record import Cost, Evidence, Fingerprint
-from trainmark.spec.job import Job
 from trainmark.spec.world import World
 from trainmark.worker.feed import feeds_for
 from trainmark.worker.observe.ceiling import matmul_rate
 from trainmark.worker.observe.profile import Profile
-from trainmark.worker.torch import evidence, techniques
-from trainmark.worker.torch.audit import take_fingerprint
-from trainmark.worker.torch.batches import Batches, Holder, as_batch
+from trainmark.worker.torch import techniques
+from trainmark.worker.torch.audit import compiler_counts, of_a_step, of_the_ranks, take_fingerprint
 from trainmark.worker.torch.devices import Place
 from trainmark.worker.torch.libraries import without_decay
 from trainmark.worker.torch.models import load_network
 from trainmark.worker.torch.objective import Objective
 from trainmark.worker.torch.samples import Samples, open_samples, tokens_of
-from trainmark.worker.torch.state import restore, snapshot
-from trainmark.worker.torch.step import Step, Trained
-from trainmark.worker.torch.trainer import Trainer
+from trainmark.worker.torch.step import Step, Trained, restore, snapshot
+from trainmark.worker.torch.trainer import Batches, Holder, Trainer, as_batch
 from trainmark.worker.torch.trial import Trial, try_out
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
 
@@ -61,6 +59,7 @@ class TorchWorkload(Workload):
         splits, share = [each.split for each in samples], spec.cell.batch // place.size
         feeds = feeds_for(job, Holder(place.device), splits, share, place.memory_bytes())
         train, *self._test = map(partial(Batches, place), samples, feeds)
+        self.steps_ahead = feeds[0].steps_ahead
         train.output_bytes = trial.output_bytes
         self.trainer = Trainer(place, objective, step, train)
         metrics = [each and each.metric for each in (objective.in_training, objective.in_a_test)]
@@ -116,7 +115,7 @@ class TorchWorkload(Workload):
         """The timing starts from here."""
         restore(self.trainer.objective, self.trainer.step, self.place, state)
         self._tokens = self._samples = 0
-        self._graphs_before = evidence.compiler_counts()[0]
+        self._graphs_before = compiler_counts()[0]
 
     def largest_on_any_rank(self, values: list[float]) -> list[float]:
         return self.place.largest_on_any_rank(values)
@@ -134,7 +133,7 @@ class TorchWorkload(Workload):
 
     def evidence(self, observed: Callable[..., Any]) -> Evidence:
         trainer, cell = self.trainer, self.job.spec.cell
-        graphs, breaks = evidence.compiler_counts()
+        graphs, breaks = compiler_counts()
         known = Evidence(
             replicas=self.place.size,
             strategy=_strategy_of(trainer.step.reducer),
@@ -143,9 +142,9 @@ class TorchWorkload(Workload):
         )
         if cell.jit:
             known = replace(known, graph_breaks=breaks, recompiles=graphs - self._graphs_before)
-        known = observed("The ranks", lambda: evidence.of_the_ranks(trainer, known)) or known
+        known = observed("The ranks", lambda: of_the_ranks(trainer, known)) or known
         a_step = partial(self.seconds_for, np.arange(cell.batch)[None])
-        return observed("A step", lambda: evidence.of_a_step(trainer, known, a_step)) or known
+        return observed("A step", lambda: of_a_step(trainer, known, a_step)) or known
 
     def profile(self, work: Callable[[], object]) -> Profile:
         return self.place.profile(work)

@@ -2,7 +2,7 @@
 
 import importlib
 
-from trainmark.spec.job import Job
+from trainmark.job import Job
 from trainmark.worker.keras.engines.base import Engine
 
 ENGINES = {

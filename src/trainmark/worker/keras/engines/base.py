@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trainmark.machine.memory import host_memory_bytes
-from trainmark.spec.job import Job
+from trainmark.job import Job
+from trainmark.machine.limits import host_memory_bytes
 from trainmark.worker.feed import Feed
 from trainmark.worker.keras.task import Task
 from trainmark.worker.observe.ceiling import matmul_rate

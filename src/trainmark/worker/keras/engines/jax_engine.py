@@ -17,7 +17,7 @@ import keras
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from trainmark.spec.job import Job
+from trainmark.job import Job
 from trainmark.worker.keras.engines.base import Engine, Steps
 from trainmark.worker.keras.task import Task
 from trainmark.worker.observe import stablehlo

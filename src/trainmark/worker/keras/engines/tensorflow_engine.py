@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainmark.machine.gpu_sensors import Gpus
-from trainmark.spec.job import Job
+from trainmark.job import Job
+from trainmark.machine.gpus import Gpus
 from trainmark.spec.world import rank
 from trainmark.worker.feed import ALIGNMENT, Feed
-from trainmark.worker.keras.engines import tensorflow_profile, tensorflow_words
+from trainmark.worker.keras.engines import tensorflow_ops, tensorflow_profile
 from trainmark.worker.keras.engines.base import Engine, Steps
-from trainmark.worker.keras.engines.tensorflow_batch_norm import fuse_batch_norm
 from trainmark.worker.keras.engines.tensorflow_devices import (
+    Replicas,
     claim_devices,
     make_strategy,
     why_no_gpu,
 )
-from trainmark.worker.keras.engines.tensorflow_replicas import Replicas
-from trainmark.worker.keras.engines.tensorflow_updates import fuse_update
+from trainmark.worker.keras.engines.tensorflow_ops import fuse_batch_norm, fuse_update
 from trainmark.worker.keras.task import Task, as_inputs
 from trainmark.worker.observe.profile import Profile
 
@@ -72,7 +71,7 @@ class TensorFlowEngine(Engine):
     def _placed(self, x: np.ndarray, y: np.ndarray, as_tensor: Callable[[np.ndarray], Any]) -> Any:
         self._samples = [tf.TensorSpec(array.shape[1:], array.dtype) for array in (x, y)]
         if self.shape.kind == "gpu":
-            x, y = tensorflow_words.packed(x), tensorflow_words.packed(y)
+            x, y = tensorflow_ops.packed(x), tensorflow_ops.packed(y)
         with tf.device("/device:CPU:0"):  # or each would pass through the first GPU
             on_host = as_tensor(x), as_tensor(y)
         copies = {}
@@ -96,7 +95,7 @@ class TensorFlowEngine(Engine):
             fuse_update(task.optimizer)
             fuse_batch_norm(task.model, widen=self.shape.kind == "cpu")
             if self.shape.kind == "gpu":
-                tensorflow_words.widen_tokens(task.model)
+                tensorflow_ops.widen_tokens(task.model)
         if jit and self._distributed:  # XLA cannot hold the all-reduce, so the update stays out
             gradients = graph_function(gradients, jit_compile=True)
 
@@ -125,7 +124,7 @@ class TensorFlowEngine(Engine):
                     indices = indices[first : first + share]
                 x, y = (tf.gather(tensor, tf.abs(indices)) for tensor in data[local])
                 if self.shape.kind == "gpu":
-                    x, y = map(tensorflow_words.unpacked, (x, y), self._samples)
+                    x, y = map(tensorflow_ops.unpacked, (x, y), self._samples)
                 return x, y, indices >= 0
 
         def steps(data: Any, order: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainmark.spec.job import Job
+from trainmark.job import Job
 from trainmark.spec.world import World
 from trainmark.worker.keras.engines.base import Engine, Steps
 from trainmark.worker.keras.engines.batch_norm import use_kernel

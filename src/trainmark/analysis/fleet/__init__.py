@@ -1,1 +1,0 @@
-"""Which nodes, GPUs and links of a cluster are slow."""

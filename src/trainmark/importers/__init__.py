@@ -1,1 +1,0 @@
-"""Others' training histories as records."""

@@ -1,1 +1,0 @@
-"""Choosing a container engine, and building its images."""

@@ -1,1 +1,0 @@
-"""What `trainmark fleet` prints and writes."""

@@ -1,1 +1,0 @@
-"""What `trainmark history` prints and draws."""

@@ -1,1 +1,0 @@
-"""`trainmark reproduce`: someone's results folder, run again here and compared."""

@@ -1,0 +1,1 @@
+"""A folder for each question. Each builds on the core, and the core imports none of them."""

@@ -1,0 +1,1 @@
+"""`trainmark compare`: has anything become slower between two study folders?"""

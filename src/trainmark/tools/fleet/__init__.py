@@ -1,0 +1,1 @@
+"""`trainmark fleet`: which nodes and GPUs are slow?"""

@@ -1,0 +1,1 @@
+"""`trainmark history`: when did each cell's speed change?"""

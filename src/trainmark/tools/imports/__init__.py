@@ -1,0 +1,1 @@
+"""`trainmark import`: others' training logs become records of a study."""

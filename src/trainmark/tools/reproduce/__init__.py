@@ -1,0 +1,1 @@
+"""`trainmark reproduce`: do someone's results hold here?"""

@@ -1,0 +1,229 @@
+"""The files through which one invocation instructs its jobs.
+
+They lie under a token that is new each time, so no output of an earlier invocation counts.
+"""
+
+import os
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import msgspec
+
+from trainmark.data.datasets import data_folder, is_prepared
+from trainmark.events import Planned, emit
+from trainmark.job import Job
+from trainmark.launch.images.build import forget_if_gone
+from trainmark.launch.images.plan import ImagePlan, image_for, stack_of
+from trainmark.launch.launcher import RunGroup
+from trainmark.machine import slurm
+from trainmark.machine.software import commit
+from trainmark.plan.planner import CellPlan, StudyPlan, plan_wave
+from trainmark.records.manifest import write_manifest
+from trainmark.records.record import Launch
+from trainmark.sections import Dataset
+from trainmark.spec.errors import UserError
+from trainmark.spec.files import write_atomically
+from trainmark.spec.run import NO_DATA, RunSpec
+from trainmark.spec.secrets import aliases_in
+from trainmark.study.config import Config, Network
+from trainmark.study.study import Study
+from trainmark.workflow.planning import StudyPlanner
+from trainmark.workflow.slurm_jobs import jobs_in_flight
+from trainmark.workflow.slurm_request import Request, request_for
+
+# By the name of each group, in the order in which they run, the names of its runs.
+Wave = dict[str, list[str]]
+
+
+@dataclass
+class Queue:
+    folder: Path  # its name is the token
+    config: Config
+    runtime: str
+    site: Request | None  # the default resources on a cluster; None if runs are not submitted
+    gres: bool = True  # whether the cluster hands GPUs out
+    commit: str | None = field(default_factory=commit)
+    # By the wildcards of the rule that measures them, after "alone/" or "rounds/".
+    groups: dict[str, RunGroup] = field(default_factory=dict)
+    datasets: dict[str, tuple[str, Dataset | None]] = field(default_factory=dict)  # by digest
+    images: dict[object, ImagePlan | None] = field(default_factory=dict)
+
+    @property
+    def cache(self) -> Path:
+        return Path(self.config.cache).expanduser().absolute()
+
+    @property
+    def jobs(self) -> Iterator[Job]:
+        return (job for group in self.groups.values() for job in group.jobs)
+
+    def add_wave(self, planned: StudyPlan, number: int, in_flight: dict[str, str] = {}) -> Wave:  # noqa: B006
+        """`in_flight` has the SLURM job that is already measuring a run, by the run's folder."""
+        study = planned.study
+        of_cell = {id(c): self._group_of(study, c) for c in planned.cells if c.repeats}
+        together: dict[object, list[RunGroup]] = {}
+        for run in planned.pending():
+            [first] = (group := of_cell[id(run.cell)]).jobs
+            job = replace(
+                first,
+                spec=replace(first.spec, repeat=run.repeat),
+                run_dir=f"{first.run_dir}-{run.repeat}",
+                trace=first.trace and run.repeat == 0,
+                measure_ceiling=run.measure_ceiling,
+                supersedes=run.supersedes,
+            )
+            earlier, shape = in_flight.get(job.run_dir), job.spec.shape
+            in_a_round = not earlier and study.settings.interleave and _may_take_turns(job.spec)
+            hardware = in_a_round and (
+                run.repeat,
+                shape.kind,
+                shape.gpu_model,
+                str(group.resources),
+            )
+            alone = RunGroup([job], group.inputs, group.resources, group.wait_s, earlier)
+            together.setdefault(earlier or hardware or job.run_dir, []).append(alone)
+        wave = {}
+        for first_group, *others in together.values():
+            jobs = [job for each in (first_group, *others) for job in each.jobs]
+            inputs = dict.fromkeys(path for each in (first_group, *others) for path in each.inputs)
+            name = _name_of(jobs[:1] if first_group.earlier_job else jobs, study, number)
+            merged = others and replace(first_group, jobs=jobs, inputs=list(inputs))
+            self.groups[name] = merged or first_group
+            wave[name] = [job.run_dir.rpartition(os.sep)[2] for job in jobs]
+        return wave
+
+    def _group_of(self, study: Study, cell: CellPlan) -> RunGroup:
+        """What all runs of a cell share. Its job's folder lacks the repeat."""
+        spec, device, settings, name = (
+            cell.spec,
+            cell.device,
+            study.settings,
+            cell.spec.cell.network,
+        )
+        aliases = aliases_in((spec.cell, spec.network))
+        if lacking := [alias for alias in aliases if alias not in os.environ]:
+            raise UserError(
+                f"study '{study.name}', network '{name}': {lacking[0]} stands for a secret. "
+                "Set an environment variable of that name to its value."
+            )
+        needs = (spec.cell.device, stack_of(spec), bool(spec.network.command))
+        if needs not in self.images:
+            self.images[needs] = image_for(self.runtime, spec, device, self.config)
+        image, data = self.images[needs], data_folder(self.cache, spec.data.digest)
+        inputs = self.image_inputs(image)
+        if spec.data != NO_DATA and not is_prepared(data):
+            self.datasets[spec.data.digest] = (spec.data.name, study.datasets[spec.data.name])
+            inputs.insert(0, f"{self.folder}/data/{spec.data.digest}.ready")
+        source, site = study.sources.get(name), self.site
+        network = self.config.networks.get(name) or Network(source=name)
+        is_the_users, submitted = bool(source or network.command), site is not None
+        memory_mb = slurm.memory_request_mb(device.slurm.mem_mb, submitted=submitted)
+        job = Job(
+            spec,
+            data_dir=str(data),
+            run_dir=str(study.folder.work.absolute() / spec.key),
+            source=str(source.absolute()) if source else None,
+            trace=settings.trace or self.config.trace,
+            checkpoint_s=settings.checkpoint_seconds,
+            tpu_address=device.address,
+            files=[str(file) for file in study.files.get(name, [])],
+            workdir=str(Path.cwd()) if is_the_users else None,
+            interleaved=settings.interleave,
+            least_timed_s=settings.timed_seconds if spec.can_be_timed_further else None,
+            launch=Launch(self.folder.name, commit=self.commit, memory_request_mb=memory_mb),
+            image=str(image.description) if image else None,
+            python=device.python and str(Path(device.python).expanduser().absolute()),
+            network=network.model_dump(include={"source", "command", "files"})
+            if is_the_users
+            else {},
+            stall_s=settings.stall_seconds,
+            cpus=max((submitted and device.slurm.cpus) or 0, device.threads or 0) or None,
+            is_submitted=submitted,
+            takes_every_gpu=device.kind == "gpu" and not self.gres,
+        )
+        unit = spec.shape.unit
+        resources = None if site is None else request_for(device, site, gres=self.gres, unit=unit)
+        return RunGroup([job], inputs, resources, 60 * device.slurm.wait_minutes)
+
+    def image_inputs(self, image: ImagePlan | None) -> list[str]:
+        """Only an engine can tell whether it still has an image, so that job always runs."""
+        return [f"{self.folder}/images/{image.name}.ready"] if image else []
+
+    def output_of(self, name: str) -> str:
+        """Its ending chooses the rule."""
+        group = self.groups[name]
+        ending = "awaited" if group.earlier_job else "submitted" if group.resources else "trained"
+        return f"{self.folder}/{name}.{ending}"
+
+    def write(self) -> None:
+        for kind in ("data", "images"):
+            (self.folder / kind).mkdir(parents=True, exist_ok=True)
+        for name, group in self.groups.items():
+            group.write(self.folder / f"{name}.json")
+        for digest, (name, entry) in self.datasets.items():
+            order = [name, entry and entry.model_dump(mode="json"), str(self.cache)]
+            (self.folder / "data" / f"{digest}.json").write_bytes(msgspec.json.encode(order))
+        for image in set(filter(None, self.images.values())):
+            forget_if_gone(image)
+            text = msgspec.json.encode(image, enc_hook=str)
+            (self.folder / "images" / f"{image.name}.json").write_bytes(text)
+        emit(Planned(sum(len(group.jobs) for group in self.groups.values())))
+
+    def leave_planner(self, planner: StudyPlanner, first_wave: Wave) -> None:
+        """The `next_wave` job reads this and not the config, which may have been edited since."""
+        path = wave_file(self.folder, planner.study.name, 1)
+        write_atomically(path, msgspec.json.encode(first_wave).decode())
+        empty = replace(self, groups={}, datasets={}, images={})
+        path.with_name("planner.pickle").write_bytes(pickle.dumps((empty, planner)))
+
+
+def _name_of(jobs: list[Job], study: Study, wave: int) -> str:
+    """The variant is a cell's other axes that are not at their default, and its hash."""
+    spec, cell = jobs[0].spec, jobs[0].spec.cell
+    if len(jobs) > 1:
+        hardware = min(job.spec.cell.device for job in jobs)
+        return f"rounds/{study.name}/{wave}/{hardware}/{spec.repeat}"
+    key = jobs[0].run_dir.rpartition(os.sep)[2].rpartition("-")[0]
+    variant = key.removeprefix(f"{cell.network}-{cell.device}-b{cell.batch}-")
+    return f"alone/{study.name}/{cell.network}/{cell.device}/{cell.batch}/{variant}/{spec.repeat}"
+
+
+def _may_take_turns(spec: RunSpec) -> bool:
+    """A TPU takes one process at a time, and turns are handed out within one host."""
+    shape = spec.shape
+    is_here = shape.nodes == 1 and not slurm.outside_allocation()
+    return is_here and shape.kind != "tpu" and not (spec.probe or shape.unit)
+
+
+def wave_file(queue: Path, study: str, number: int) -> Path:
+    return queue / "waves" / study / f"{number}.json"
+
+
+def read_wave(path: Path) -> Wave:
+    return msgspec.json.decode(path.read_bytes(), type=Wave)
+
+
+def plan_next_wave(path: Path) -> None:
+    """Ask the study's policy, and write the groups of what it wants and their list."""
+    queue: Queue
+    planner: StudyPlanner
+    queue, planner = pickle.loads(path.with_name("planner.pickle").read_bytes())
+    earlier = [read_wave(path.with_stem(str(number))) for number in range(1, int(path.stem))]
+    issued = {run for wave in earlier for runs in wave.values() for run in runs}
+    planned = plan_wave(planner.study, planner.policy, replace(planner.situation(), issued=issued))
+    if planner.study.seeks_batch:  # the tables show each batch as it is found
+        write_manifest(planner.study.folder, planned.manifest())
+    in_flight = {} if queue.site is None else jobs_in_flight(queue.folder.parent)
+    wave = queue.add_wave(planned, int(path.stem), in_flight)
+    queue.write()
+    write_atomically(path, msgspec.json.encode(wave).decode())
+
+
+def read_data_order(path: Path) -> tuple[str, Dataset | None, Path]:
+    name, entry, cache = msgspec.json.decode(path.read_bytes())
+    return name, entry and Dataset.model_validate(entry), Path(cache)
+
+
+def read_image_order(path: Path) -> ImagePlan:
+    return msgspec.json.decode(path.read_bytes(), type=ImagePlan, dec_hook=lambda _, p: Path(p))
