@@ -49,7 +49,9 @@ parser.add_argument(
 parser.add_argument(
     "--container", type=Path, help="a config that names a runtime, for overhead to time as well"
 )
-parser.add_argument("--against", type=Path, help="another checkout, for default-study to run too")
+parser.add_argument(
+    "--against", type=Path, help="another checkout to compare with, where that can be done"
+)
 arguments = parser.parse_args()
 if unknown := set(arguments.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")

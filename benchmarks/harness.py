@@ -25,7 +25,7 @@ from trainmark.study.config import Config
 from trainmark.study.study import Study
 
 BASELINES = Path(__file__).parent / "baselines"
-Result = TypeVar("Result")
+Name, Result = TypeVar("Name"), TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,13 @@ class Finished:
     peak_mb: float
 
 
-def python(*arguments: object, cwd: Path | None = None) -> Finished:
+def python(*arguments: object, cwd: Path | None = None, checkout: Path | None = None) -> Finished:
+    """With another `checkout`, it is the Python that `make setup` has made there."""
     started = time.perf_counter()
-    command = [sys.executable, *map(str, arguments)]
+    command = [
+        str(checkout / ".venv/bin/python") if checkout else sys.executable,
+        *map(str, arguments),
+    ]
     child = subprocess.Popen(
         command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -92,17 +96,15 @@ class Bench:
             data = datasets.prepare(name, study.datasets[name], self.folder / "cache")
             yield Job(spec, str(data), str(self.folder / spec.key), **options)
 
-    def snakemake(self, *arguments: str) -> Finished:
-        snakefile = ASSETS / "Snakefile"
-        return python(
-            "-m", "snakemake", "--cores", "all", "-s", snakefile, *arguments, cwd=self.folder
-        )
+    def snakemake(self, *arguments: str, checkout: Path | None = None) -> Finished:
+        options = ["--cores", "all", "-s", (checkout or ASSETS) / "Snakefile", *arguments]
+        return python("-m", "snakemake", *options, cwd=self.folder, checkout=checkout)
 
     def interleaved(
-        self, contenders: Mapping[str, Callable[[], Result]]
-    ) -> dict[str, list[Result]]:
+        self, contenders: Mapping[Name, Callable[[], Result]]
+    ) -> dict[Name, list[Result]]:
         """Each contender once a round, in a new order each time, so that drift hits all alike."""
-        results: dict[str, list[Result]] = {name: [] for name in contenders}
+        results: dict[Name, list[Result]] = {name: [] for name in contenders}
         for number in range(self.rounds):
             for name in random.Random(number).sample(list(contenders), len(contenders)):
                 results[name].append(contenders[name]())

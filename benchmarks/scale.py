@@ -1,13 +1,15 @@
-"""Planning and reporting on studies of 1,000 and 10,000 runs.
+"""Planning and reporting on 10,000 runs, against 1,000 runs or against another checkout.
 
 The records are copies of one real run of 100 epochs with jittered times, thrown away afterwards.
 """
 
 import random
+import shutil
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.harness import Bench, Finished, python, ratio, show, worker
+from benchmarks.harness import Bench, python, ratio, show, worker
+from trainmark.paths import ASSETS
 from trainmark.records.manifest import write_manifest
 from trainmark.records.record import Record, new_id
 from trainmark.records.write import store
@@ -24,21 +26,32 @@ def run(bench: Bench) -> None:
     )
     model = worker(next(bench.jobs(seed)))[0]
     contenders = {}
-    for runs in (1000, 10_000):
+    for runs in (10_000,) if bench.against else (1000, 10_000):
         sized = replace(bench, folder=bench.folder / str(runs))
         sized.folder.mkdir()
         study = _stored_study(sized, runs, model)
-        command = partial(python, "-m", "trainmark", cwd=sized.folder)
-        contenders[f"plan {runs}"] = partial(command, "plan")
-        contenders[f"report {runs}"] = partial(command, "report", study.folder.root)
-        # With nothing stored there, every run is a job.
-        contenders[f"dry run {runs}"] = partial(sized.snakemake, "-n", "--config", "results=none")
-    finished: dict[str, list[Finished]] = bench.interleaved(contenders)
-    for what, target in TARGETS_S.items():
-        few, many = ([f.seconds for f in finished[f"{what} {runs}"]] for runs in (1000, 10_000))
-        show(f"{what} of 10,000 runs, s", many, at_most=target)
-        show(f"{what}, 10,000 / 1,000 runs", ratio(many, few), at_most=12)
-    show("report of 10,000 runs, MB", [f.peak_mb for f in finished["report 10000"]], at_most=2000)
+        for checkout in {None, bench.against}:
+            command = partial(python, "-m", "trainmark", cwd=sized.folder, checkout=checkout)
+            contenders["plan", runs, checkout] = partial(command, "plan")
+            contenders["report", runs, checkout] = partial(command, "report", study.folder.root)
+            # With nothing stored there, every run is a job.
+            dry_run = partial(sized.snakemake, "-n", "--config", "results=none", checkout=checkout)
+            contenders["dry run", runs, checkout] = dry_run
+    small = shutil.copytree(ASSETS / "examples/quick", bench.folder / "quick")
+    for checkout in {None, bench.against}:
+        report = partial(python, "-m", "trainmark", "report", small, checkout=checkout)
+        contenders["report", 24, checkout] = report
+    finished = bench.interleaved(contenders)
+    seconds = {name: [each.seconds for each in rounds] for name, rounds in finished.items()}
+    for what, runs in [*((what, 10_000) for what in TARGETS_S), ("report", 24)]:
+        here = seconds[what, runs, None]
+        show(f"{what} of {runs:,} runs, s", here, at_most=TARGETS_S[what])
+        if bench.against:
+            show("  here / there", ratio(here, seconds[what, runs, bench.against]), at_most=0.5)
+        elif runs > 1000:
+            show("  10,000 / 1,000 runs", ratio(here, seconds[what, 1000, None]), at_most=12)
+    peaks = [each.peak_mb for each in finished["report", 10_000, None]]
+    show("report of 10,000 runs, MB", peaks, at_most=2000)
 
 
 def _stored_study(bench: Bench, runs: int, model: Record) -> Study:

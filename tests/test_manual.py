@@ -24,7 +24,7 @@ from trainmark.workflow.starter import TEMPLATES, start_folder
 
 PAGES = [
     str(page.relative_to(ASSETS))
-    for pattern in ("README.md", "docs/*.md", "config/README.md", "examples/*/README.md")
+    for pattern in ("*.md", "docs/*.md", "config/README.md", "examples/*/README.md")
     for page in sorted(ASSETS.glob(pattern))
 ]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)

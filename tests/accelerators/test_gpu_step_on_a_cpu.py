@@ -98,7 +98,7 @@ def test_pytorchs_fused_batch_norm_and_its_moving_statistics_match_keras(workers
         steps += [layers.Flatten(), layers.Dense(classes)]
         return keras.Sequential([keras.Input(shape), *steps])
     """
-    every_op = "from trainmark.worker import profile; profile.TOP_OPS = 1000"
+    every_op = "from trainmark.worker.observe import profile; profile.TOP_OPS = 1000"
     settings = {"framework": "torch", "batch": 4, "epochs": 1, **workers.own(code)}
     fused, stock = (workers.run("n", every_op, loop=loop, **settings) for loop in ("tuned", "fit"))
     assert ["aten::native_batch_norm" in r.evidence.top_ops for r in (fused, stock)] == [

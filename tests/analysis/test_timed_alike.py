@@ -79,4 +79,4 @@ def test_two_folders_neither_pass_nor_fail(tmp_path, way, words, step_ms):
     assert (comparison.exit_status, cell.ratio) == (3, None)
     assert cell.reason == f"In OLD it was timed alone. In NEW it was timed {words}."
     history = trace([as_folder("old", old), as_folder("new", new)], 3)
-    assert (history.exit_status, [cell.course for cell in history.cells]) == (3, [None, None])
+    assert (history.exit_status, [cell.trend for cell in history.cells]) == (3, [None, None])

@@ -117,7 +117,7 @@ def test_a_network_edited_after_planning_is_not_stored_under_the_old_hash(here):
 def test_a_job_given_less_than_it_asked_for_fails_untimed(here, monkeypatch, device, words):
     monkeypatch.setattr(node, "find_gpus", lambda: Driver((Gpu("GPU-1", "Tesla T4"),)))
     here.configure(devices={"cpu": device})
-    assert launch(jobs(here), 1) == 1
+    assert launch([replace(jobs(here)[0], image=None)], 1) == 1
     (record,) = here.records()
     assert (record.status, record.timing.window_s) == ("failed", [])
     assert words in record.reason

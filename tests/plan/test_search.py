@@ -163,6 +163,6 @@ def test_a_search_for_what_is_not_measured_is_refused(study, search, message):
 
 def test_a_rehearsal_runs_each_cell_once(study):
     study({"batch": [10, "max"]}, budget_minutes=0.01, **SEARCH)
-    (course,) = (plan := make_plan(load_config(overrides={"rehearse": True}))).courses
+    (planner,) = (plan := make_plan(load_config(overrides={"rehearse": True}))).planners
     assert [run.repeat for run in plan.studies[0].pending()] == [0, 0]
-    assert not course.study.is_sequential
+    assert not planner.study.is_sequential

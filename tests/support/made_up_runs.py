@@ -31,18 +31,18 @@ class MadeUpRuns:
     clock: datetime = datetime(2026, 1, 1, tzinfo=UTC)
 
     def invoke(self, killed_after: int | None = None) -> Summary:
-        (course,) = make_plan(load_config()).courses
-        folder, issued = course.study.folder, set()
+        (planner,) = make_plan(load_config()).planners
+        folder, issued = planner.study.folder, set()
         self.clock += timedelta(days=1)
         invocation = str(self.clock)
         while True:
-            situation = replace(course.situation(), issued=issued)
-            planned = plan_wave(course.study, course.policy, situation)
+            situation = replace(planner.situation(), issued=issued)
+            planned = plan_wave(planner.study, planner.policy, situation)
             write_manifest(folder, planned.manifest())
             left = None if killed_after is None else killed_after - len(issued)
             if not (wave := planned.pending()[:left]):
                 return summarise(load_results(folder))
-            add_records(folder, [self._record(run, invocation, course.study) for run in wave])
+            add_records(folder, [self._record(run, invocation, planner.study) for run in wave])
             issued |= {run.name for run in wave}
 
     def repeats(self, **axes) -> list[int]:

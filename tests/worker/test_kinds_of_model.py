@@ -95,7 +95,7 @@ def test_optimizers_on_an_embedding_do_what_they_do_under_fit(workers, job):
 
 FAULTS = """
 import tensorflow as tf
-from trainmark.worker.keras.engines import tensorflow_updates as updates
+from trainmark.worker.keras.engines import tensorflow_ops as updates
 updates._if_dense = lambda fused, it, g, *rest: fused(it, tf.convert_to_tensor(g), *rest)
 momentum = updates._momentum
 def forgetful(sgd, gradient, variable, rate):

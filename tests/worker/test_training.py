@@ -129,7 +129,7 @@ def build(shape, classes):
     steps += [layers.BatchNormalization()]
     return keras.Sequential([keras.Input(shape), *steps, layers.Dense(classes)])
 """
-EVERY_OP = "from trainmark.worker import profile; profile.TOP_OPS = 1000"
+EVERY_OP = "from trainmark.worker.observe import profile; profile.TOP_OPS = 1000"
 
 
 @pytest.mark.parametrize("onednn", [pytest.param(False, marks=pytest.mark.slow), True])

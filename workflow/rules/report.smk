@@ -27,7 +27,7 @@ rule report:
             subcategory="Report",
         ),
         # What `all` asks for. The page would not do, as a failed invocation leaves one too.
-        done=temp(touch("{folder}/.work/" + invocation.token)),
+        done=temp(touch(f"{{folder}}/.work/{invocation.token}")),
     localrule: True
     params:
         closing=invocation.closing_file,

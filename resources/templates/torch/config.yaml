@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=schema.json
 # README.md beside this file explains every key. `trainmark plan` checks this file.
-# This study needs PyTorch, which trainmark's `torch` extra installs.
+# The first run fetches PyTorch, unless it is installed.
 
 run: [mine]
 

@@ -161,6 +161,10 @@ def _of_parquet(path: Path) -> pd.DataFrame:
         return np.fromiter(column.to_pylist(), object, len(column))
 
     check_size(path.name, path.stat().st_size)
+    with path.open("rb") as stream:
+        stream.seek(max(0, path.stat().st_size - 4))
+        if stream.read() != b"PAR1":  # on which arro3 would panic
+            raise UserError("it cannot be read as a table, as it is not a whole Parquet file.")
     try:
         table = read_parquet(path).read_all()
         of_pandas = json.loads(table.schema.metadata.get(b"pandas", b"{}"))
@@ -169,7 +173,9 @@ def _of_parquet(path: Path) -> pd.DataFrame:
             for name, each in zip(table.column_names, table.columns, strict=True)
             if name not in of_pandas.get("index_columns", [])
         ]
-    except Exception as error:  # arro3 has no error class of its own
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in arro3 is no Exception
         cause = str(error).strip().splitlines()[0].rstrip(".")
         raise UserError(f"it cannot be read as a table ({cause}). Save it again.") from error
     rows = pd.RangeIndex(1, table.num_rows + 1, name="row")

@@ -99,6 +99,7 @@ def build_environment(
             emit(Notice(f"Fetching {what} for the CPU, about 300 MB, into {folder}. Log: {log}"))
             install(own, "--no-deps")
         else:
+            lock = re.sub(rf"(?m)^({'|'.join(_WITH_CPU_BUILDS)})==", r"\1===", lock)  # not +cpu
             emit(Notice(f"Fetching {what} and what it needs, {size}, into {folder}. Log: {log}"))
         install(lock, *(["--require-hashes", "--no-deps"] if is_hashed(lock) else []))
         if requirements.strip():

@@ -21,7 +21,7 @@ from trainmark.analysis.run import measure
 from trainmark.cli import app
 from trainmark.paths import StudyFolder
 from trainmark.records.manifest import Manifest
-from trainmark.tools.compare.command import compare
+from trainmark.tools.compare.comparison import compare
 
 QUIET = [10.0, 10.05, 9.95]
 

@@ -12,7 +12,8 @@ JOB = """
 import time
 try:
     print("started", flush=True)
-    time.sleep(120)
+    for _ in range(1200):  # a signal that comes just before a sleep does not end it
+        time.sleep(0.1)
 except KeyboardInterrupt:
     print("saved")
 """

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 from trainmark.launch.runtimes.task import Command, Image, Task, inherited, task_environment
-from trainmark.machine.environments import python_of
 from trainmark.machine.programs import signal_group
 from trainmark.paths import PACKAGE
 
@@ -34,7 +33,7 @@ class Host:
     def command(self, task: Task, image: Image | None) -> Command:
         """An `image` is an environment that trainmark has built."""
         task.scratch.mkdir(mode=0o700, exist_ok=True)
-        python = task.python or (str(python_of(Path(image.reference))) if image else None)
+        python = task.python or (f"{image.reference}/bin/python" if image else None)
         if task.inherits_all:
             environment = inherited(["*"])
         else:

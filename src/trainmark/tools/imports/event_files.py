@@ -3,8 +3,10 @@
 import hashlib
 import itertools
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -149,11 +151,25 @@ def _values_of(tensor: Any) -> np.ndarray:
     return np.array(values, "<u2").view(number) if field == "half_val" else np.array(values, number)
 
 
+@contextmanager
+def _without_torch() -> Iterator[None]:
+    """tensorboardX would import it for its writers, which takes seconds."""
+    if is_hidden := "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]
+
+
 def _events(file: Path, notes: list[str]) -> Iterator[Any]:
     """Each is stored as its length and its message, both with a checksum."""
     from google.protobuf.message import DecodeError
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import masked_crc32c
+
+    with _without_torch():
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import masked_crc32c
 
     def checked(size: int) -> bytes:
         content, checksum = stream.read(size), stream.read(4)

@@ -12,7 +12,15 @@ from trainmark.spec.metrics import ACCURACY, NATIVE_SCORES
 from trainmark.worker.torch import answers
 from trainmark.worker.torch.answers import Parts, Path, Tensors
 from trainmark.worker.torch.calling import Tensor
-from trainmark.worker.torch.objective import Form, Objective, Reading, Score
+from trainmark.worker.torch.objective import (
+    OF_CLASSES,
+    OF_NUMBERS,
+    Form,
+    Objective,
+    Reading,
+    Score,
+    cross_entropy,
+)
 from trainmark.worker.torch.probing import Batch, Watch, answered, scaled
 
 
