@@ -21,7 +21,7 @@ from trainmark.analysis.load import load_results
 from trainmark.analysis.summary import summarise
 from trainmark.paths import ASSETS, StudyFolder
 from trainmark.plan.resolve import resolve_studies
-from trainmark.report.tables.csv_files import runs_frame, summary_frame, write_csv_files
+from trainmark.report.tables.csv_files import Csv, runs_csv, summary_csv, write_csv_files
 from trainmark.sections import tidy_key
 from trainmark.spec.errors import UserError, counted, suggestion
 from trainmark.study.load import load_config
@@ -49,12 +49,12 @@ class StudyResults:
     @cached_property
     def summary(self) -> pd.DataFrame:
         """One row for each cell."""
-        return _typed(summary_frame(self._summary))
+        return _typed(summary_csv(self._summary))
 
     @cached_property
     def runs(self) -> pd.DataFrame:
         """One row for each run."""
-        return _typed(runs_frame(self._summary))
+        return _typed(runs_csv(self._summary))
 
     @cached_property
     def history(self) -> pd.DataFrame:
@@ -161,7 +161,8 @@ def _relay(arguments: list[str]) -> None:
         )
 
 
-def _typed(frame: pd.DataFrame) -> pd.DataFrame:
+def _typed(table: Csv) -> pd.DataFrame:
     """What was not measured is NaN, also where a whole column is."""
+    frame = pd.DataFrame(table.rows, columns=table.header, dtype=object)
     empty = [name for name in frame if frame[name].isna().all()]
     return frame.astype(dict.fromkeys(empty, float)).infer_objects()

@@ -64,13 +64,13 @@ def test_the_same_records_give_the_same_bytes_elsewhere_and_with_no_framework(st
 
 def test_tables_need_no_plotting_library(tmp_path):
     folder = make_study(tmp_path, [make_record()])
-    run_without(["matplotlib", "seaborn"], "write_tables", tmp_path)
+    run_without(["matplotlib", "pandas"], "write_tables", tmp_path)
     assert len(read_table(folder)) == 1
 
 
 def test_the_summary_that_ends_a_run_needs_no_pandas(tmp_path, capfd):
     make_study(tmp_path, [make_record()])
-    run_without(["matplotlib", "seaborn", "pandas"], "read_summary", tmp_path)
+    run_without(["matplotlib", "pandas"], "read_summary", tmp_path)
     assert "Step (ms)" in capfd.readouterr().out
 
 

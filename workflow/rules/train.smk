@@ -10,7 +10,7 @@ rule train:
     priority: invocation.priority
     threads: EVERY_CORE
     shell:
-        script("launch.py", "{output:q} {threads}")
+        invocation.launcher
 
 
 rule train_round:
@@ -26,7 +26,7 @@ rule train_round:
     message:
         "{rule}: repeat {wildcards.repeat} of {wildcards.study}, in turns:{params.cells}"
     shell:
-        script("launch.py", "{output:q} {threads}")
+        invocation.launcher
 
 
 use rule train as train_on_slurm with:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 
 from trainmark.analysis.grouping import distinct
-from trainmark.analysis.run import Run
 from trainmark.records.record import Evidence, Record
 from trainmark.spec.cell import as_typed
 
@@ -62,17 +61,20 @@ FIRST_EVIDENCE = tuple(EVIDENCE)
 EVIDENCE |= OF_PYTORCH
 
 
-def observed(runs: Iterable[Run], column: str) -> str:
-    """Each value that the runs gave, or nothing if none of them trained."""
-    read = EVIDENCE[column][1]
-    values = set()
-    for run in runs:
-        record = run.record
-        if record.evidence or record.timing.window_s or record.history.steps:
-            value = read(record.evidence) if record.evidence else None
-            parts = value if isinstance(value, list) else [value]
-            values.add(UNKNOWN if value is None else " ".join(map(as_typed, parts)))
-    return " / ".join(sorted(values))
+def evidence_of(record: Record) -> dict[str, str]:
+    """By column. It is empty if the run did not train."""
+    if not (seen := record.evidence):
+        has_trained = record.timing.window_s or record.history.steps
+        return dict.fromkeys(EVIDENCE, UNKNOWN) if has_trained else {}
+    return {column: _as_text(read(seen)) for column, (_, read) in EVIDENCE.items()}
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return " ".join(map(as_typed, value))
+    return UNKNOWN if value is None else as_typed(value)
 
 
 def software_of(record: Record) -> dict[str, str]:

@@ -43,7 +43,7 @@ def without_secrets(
                 spec=replace(spec, cell=cell_of(spec.cell), network=network),
                 launch=replace(launch, log=launch.log and renamed(launch.log, spec.cell)),
             )
-        return filtered(record, text)
+        return record if record.revision else filtered(record, text)  # or it was, when stored
 
     by_key: dict[str, list[Record]] = {}
     for key, stored in on_disk.records.items():

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
 
+from trainmark.analysis.evidence import evidence_of
 from trainmark.records.record import Curve, Record
 from trainmark.spec.metrics import ACCURACY, Target, direction_of
 
@@ -28,6 +30,15 @@ class Run:
     step_ms_median: float | None = None  # the median window
     metric: float | None = None  # at the end; it is the accuracy too, unless less of it is better
     tokens_per_s: float | None = None
+
+    @cached_property
+    def evidence(self) -> dict[str, str]:
+        return evidence_of(self.record)
+
+
+def observed(runs: Iterable[Run], column: str) -> str:
+    """Each value that the runs gave, or nothing if none of them trained."""
+    return " / ".join(sorted({run.evidence[column] for run in runs if run.evidence}))
 
 
 def positive(value: float | None) -> float | None:

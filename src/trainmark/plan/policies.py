@@ -1,4 +1,7 @@
-"""A policy says what to run next. It is a pure function of a study and its records so far."""
+"""A policy says what to run next. It is a pure function of a study and its records so far.
+
+Those that need NumPy or SciPy import them themselves, so that a fixed grid is planned at once.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,15 +9,12 @@ from dataclasses import dataclass, replace
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns, rows_of
 from trainmark.analysis.run import known, measure
-from trainmark.analysis.search import search_of
 from trainmark.analysis.speedup import NO_COMMON_ROUND, Wanted, baseline_rows, paired_runs
 from trainmark.analysis.spending import Pace
-from trainmark.analysis.verdicts import Verdicts
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import Record
 from trainmark.spec.run import RunSpec
 from trainmark.stats import sequential
-from trainmark.stats.fleet import suspects
 from trainmark.study.config import StudyConfig
 from trainmark.study.study import Study
 
@@ -57,6 +57,8 @@ def wanted_runs(
     rows: list[CellRuns], manifest: Manifest, taken: Mapping[str, Collection[int]]
 ) -> Wanted:
     """By the verdicts that the report would give. `taken` has each key's repeats."""
+    from trainmark.analysis.verdicts import Verdicts
+
     verdicts = Verdicts(rows, manifest)
     gains, resolution = verdicts.speedups, verdicts.resolution
     baselines = baseline_rows(rows, manifest.baseline)
@@ -98,6 +100,8 @@ def _is_within(rates: list[float], resolution: float) -> bool:
 
 def search(study: Study, records: Settled) -> list[RunSpec]:
     """`search:` race the cells, and then time the winner and its baseline afresh."""
+    from trainmark.analysis.search import search_of
+
     manifest = study.manifest(lambda spec: None)
     found = search_of(rows_of(manifest, records), manifest)
     race, fresh = study.runs(found.race_runs), study.runs(found.fresh_runs)
@@ -113,6 +117,8 @@ def fleet(study: Study, records: Settled) -> list[RunSpec]:
 
     A run that failed or found its node busy is asked for again, and holds up no suspect.
     """
+    from trainmark.stats.fleet import suspects
+
     wave, alike = fixed_grid(study, records), []
     runs = {
         spec.key: [r for r in records.get(spec.key, ()) if r.status == "ok"] for spec in study.specs

@@ -1,6 +1,9 @@
 """Reading records, and choosing those that count."""
 
-from collections.abc import Iterable
+import gc
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -19,10 +22,11 @@ class _Version:
     format: int
 
 
-def read_versioned(path: Path, layout: type[Stored]) -> Stored:
+def read_versioned(path: Path | str, layout: type[Stored]) -> Stored:
     """A record or a study.json, or a UserError that says why it cannot be used."""
     try:
-        text = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        with open(path, "rb", buffering=0) as stream:  # noqa: PTH123
+            text = stream.read().removeprefix(b"\xef\xbb\xbf")
         try:
             stored = msgspec.json.decode(text, type=layout)
         except msgspec.ValidationError:
@@ -36,7 +40,7 @@ def read_versioned(path: Path, layout: type[Stored]) -> Stored:
         raise UserError(f"{path} is damaged: {error}.") from error
 
 
-def _check_format(path: Path, stored: object) -> None:
+def _check_format(path: Path | str, stored: object) -> None:
     if (version := getattr(stored, "format", FORMAT)) > NEWEST_FORMAT:
         raise UserError(
             f"{path} has format {version}, and this trainmark reads up to format "
@@ -51,7 +55,7 @@ def readable_draft(run: RunFolder) -> Record | None:
         return None
 
 
-def read_record(path: Path) -> Record:
+def read_record(path: Path | str) -> Record:
     record = read_versioned(path, Record)
     if problem := _inconsistency(record):
         raise UserError(f"{path} is damaged: {problem}.")
@@ -83,24 +87,47 @@ class StoredRecords:
 
 def read_records(folder: StudyFolder, keys: Iterable[str] | None = None) -> StoredRecords:
     """Every record under runs/, or only those with one of `keys`, superseded or not."""
-    on_disk = StoredRecords()
-    by_hash = keys is not None
+    on_disk, by_hash = StoredRecords(), keys is not None
     if keys is None:
         keys = sorted(path.name for path in folder.runs.glob("*/"))
-    for key in keys:
-        found: dict[str, Record] = {}  # by id: a file copied under a second name counts once
-        # Earlier releases named a cell with the home path in it, under the same hash.
-        is_respelled = by_hash and key[-18:-17] == "."
-        places = folder.runs.glob(f"*{key[-13:]}") if is_respelled else [folder.runs / key]
-        for path in sorted(file for place in places for file in place.glob("[!.]*.json")):
-            try:
-                record = read_record(path)
-                found[record.id] = record
-            except UserError as error:
-                on_disk.problems.append(str(error))
-        if found:
-            on_disk.records[key] = sorted(found.values(), key=_order)
+    with without_collecting():
+        for key in keys:
+            # Earlier releases named a cell with the home path in it, under the same hash.
+            is_respelled = by_hash and key[-18:-17] == "."
+            places = folder.runs.glob(f"*{key[-13:]}") if is_respelled else [folder.runs / key]
+            found: dict[str, Record] = {}  # by id: a file copied under a second name counts once
+            for path in sorted(file for place in places for file in _record_files(place)):
+                try:
+                    record = read_record(path)
+                    found[record.id] = record
+                except UserError as error:
+                    on_disk.problems.append(str(error))
+            if found:
+                on_disk.records[key] = sorted(found.values(), key=_order)
     return on_disk
+
+
+def _record_files(folder: Path) -> list[str]:
+    """As text, since ten thousand Path objects take a fifth of the time to read their files."""
+    try:
+        names = os.listdir(folder)  # noqa: PTH208
+    except OSError:
+        return []
+    return [f"{folder}/{name}" for name in names if name.endswith(".json") and name[0] != "."]
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Records hold millions of floats and no cycles: the collector would only rescan them."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.freeze()  # these two move them to the generation that is seldom scanned
+            gc.unfreeze()
+            gc.enable()
 
 
 def read_runs(folder: StudyFolder, key: str, repeat: int | None = None) -> list[Record]:

@@ -1,6 +1,6 @@
 """Everything that is made from a study folder. The same records give the same bytes.
 
-Plotting and pandas are slow to import, so only the functions that need them import them.
+matplotlib is slow to import, so only the functions that need it import it.
 """
 
 import gc
@@ -15,7 +15,9 @@ from trainmark.analysis.load import load_results
 from trainmark.analysis.search import Search, figure_of, grid_yaml, outcome_of, quantity_of
 from trainmark.analysis.summary import Summary, summarise
 from trainmark.paths import StudyFolder
-from trainmark.report.page import Picture
+from trainmark.records.read import without_collecting
+from trainmark.report.page import Picture, report_html
+from trainmark.report.tables.csv_files import write_csv_files
 from trainmark.report.tables.display import markdown, paper_table, summary_table
 from trainmark.report.tables.latex import latex, numbers
 from trainmark.spec.errors import UserError
@@ -27,9 +29,12 @@ _SUFFIXES = ("png", "pdf")
 
 def render(folder: StudyFolder) -> Summary:
     """Tables, figures and the report, from one reading of the records."""
-    with _rendering(folder) as summary:
+    from trainmark.report.figures.catalogue import drawing_aside
+
+    with _rendering(folder) as summary, drawing_aside(summary, _SUFFIXES) as pictures:
         _write_tables(summary, folder)
-        _write_report(summary, _write_figures(summary, folder), folder)
+        _write_figures(drawn := list(pictures), folder)
+        write_atomically(folder.report, report_html(summary, drawn))
     return summary
 
 
@@ -56,19 +61,11 @@ def _rendering(folder: StudyFolder) -> Iterator[Summary]:
 
 
 def read_summary(folder: StudyFolder) -> Summary:
-    """Records hold millions of floats and no cycles: the collector would only rescan them."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with without_collecting():
         return summarise(load_results(folder))
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _write_tables(summary: Summary, folder: StudyFolder) -> None:
-    from trainmark.report.tables.csv_files import write_csv_files
-
     write_csv_files(summary, folder.tables)
     write_best(summary, folder)
     write_atomically(folder.tables / "summary.md", markdown(summary_table(summary)))
@@ -76,10 +73,9 @@ def _write_tables(summary: Summary, folder: StudyFolder) -> None:
     write_atomically(folder.tables / "numbers.tex", numbers(summary))
 
 
-def _write_figures(summary: Summary, folder: StudyFolder) -> list[Picture]:
-    from trainmark.report.figures.catalogue import pictures, possible_names
+def _write_figures(drawn: list[Picture], folder: StudyFolder) -> None:
+    from trainmark.report.figures.catalogue import possible_names
 
-    drawn = pictures(summary, _SUFFIXES)
     folder.figures.mkdir(exist_ok=True)
     for picture in drawn:
         for suffix, content in picture.files.items():
@@ -89,13 +85,6 @@ def _write_figures(summary: Summary, folder: StudyFolder) -> list[Picture]:
     for stale in set(possible_names()) - {picture.name for picture in drawn}:
         for suffix in _SUFFIXES:
             (folder.figures / f"{stale}.{suffix}").unlink(missing_ok=True)
-    return drawn
-
-
-def _write_report(summary: Summary, drawn: list[Picture], folder: StudyFolder) -> None:
-    from trainmark.report.page import report_html
-
-    write_atomically(folder.report, report_html(summary, drawn))
 
 
 def best_file(folder: StudyFolder) -> Path:

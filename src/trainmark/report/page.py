@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, Template
 
 from trainmark.analysis.answer import answers, left_out, not_measured
-from trainmark.analysis.evidence import EVIDENCE, observed, software_of
+from trainmark.analysis.evidence import EVIDENCE, software_of
 from trainmark.analysis.findings import some_of, warnings_by_advice
 from trainmark.analysis.grouping import distinct
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns
+from trainmark.analysis.run import observed
 from trainmark.analysis.summary import Row, Summary
 from trainmark.records.record import Record
 from trainmark.report.tables.display import REHEARSAL, summary_table

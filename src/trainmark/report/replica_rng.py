@@ -1,13 +1,12 @@
 """The table of the replica-rng study: what each kind of generator draws on two replicas."""
 
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
 import msgspec
-import pandas as pd
 
 from trainmark.paths import StudyFolder
-from trainmark.report.tables.csv_files import write_frame
+from trainmark.report.tables.csv_files import Csv
 from trainmark.report.tables.display import Column, Field, Table, markdown
 from trainmark.report.tables.latex import latex
 from trainmark.report.terminal import print_table
@@ -45,8 +44,9 @@ def write_table(observed: Path, folder: StudyFolder) -> None:
     ]
     notes = ["Reproduced: a second process drew the same numbers.", f"Observed with {software}."]
     table = Table(folder.root.resolve().name, columns, notes)
-    cases = pd.DataFrame(seen.cases, columns=[field.name for field in fields(Case)], dtype=object)
-    write_frame(cases.assign(software=software), folder.tables / "summary.csv")
+    header = [*(field.name for field in fields(Case)), "software"]
+    cases = Csv(header, [[*astuple(case), software] for case in seen.cases])
+    cases.write(folder.tables / "summary.csv")
     write_atomically(folder.tables / "summary.md", markdown(table))
     write_atomically(folder.tables / "summary.tex", latex(table.narrow()))
     print_table(table.narrow())

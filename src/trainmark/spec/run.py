@@ -8,7 +8,7 @@ import hashlib
 import json
 import math
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal, get_args
 
 from trainmark.spec.cell import Cell, Kind
@@ -262,11 +262,17 @@ def _from_json(kind: Any, raw: Any) -> Any:
 
 
 def _without_defaults(value: Any) -> Any:
-    if not is_dataclass(value):
+    if (defaults := _defaults_of(type(value))) is None:  # type: ignore[arg-type]
         return value
-    kept = {}
-    for item in fields(value):
-        default = item.default if item.default_factory is MISSING else item.default_factory()
-        if (current := getattr(value, item.name)) != default:
-            kept[item.name] = _without_defaults(current)
-    return kept
+    parts = ((name, getattr(value, name), default) for name, default in defaults.items())
+    return {name: _without_defaults(part) for name, part, default in parts if part != default}
+
+
+@cache
+def _defaults_of(kind: type) -> dict[str, Any] | None:
+    if not is_dataclass(kind):
+        return None
+    return {
+        item.name: item.default if item.default_factory is MISSING else item.default_factory()
+        for item in fields(kind)
+    }

@@ -4,6 +4,7 @@ A compute node reads the rules again, but asks only about its own runs. The conf
 and the hardware are therefore looked at on first need, which only the main process has.
 """
 
+import gc
 import os
 import shlex
 import shutil
@@ -65,6 +66,9 @@ def script(name: str, arguments: str) -> str:
 
 class Invocation:
     def __init__(self, workflow: Any) -> None:
+        # Snakemake makes a hundred objects for each job, and would spend a third of its time
+        # looking through them for garbage.
+        gc.set_threshold(200_000)
         self.workflow, self.token = workflow, new_id()
         self.folder = QUEUE / self.token
         self._waves: dict[tuple[str, int], Wave] = {}
@@ -229,8 +233,21 @@ class Invocation:
             lines.append(f"resources: {', '.join(f'{k}={v}' for k, v in group.resources.items())}")
         return "".join(f"\n    {line}" for line in lines)
 
-    def priority(self, wildcards: Any) -> int:
-        return self._priorities[_group_name(wildcards)] if self.workflow.is_main_process else 0
+    @property
+    def _only_lists_jobs(self) -> bool:
+        """Working out commands and priorities is a fifth of the time of a large dry run."""
+        settings = self.workflow.output_settings
+        return bool(settings.dryrun and not settings.printshellcmds)
+
+    @property
+    def launcher(self) -> str:
+        return "" if self._only_lists_jobs else script("launch.py", "{output:q} {threads}")
+
+    @property
+    def priority(self) -> int | Callable[[Any], int]:
+        if self._only_lists_jobs or not self.workflow.is_main_process:
+            return 0
+        return lambda wildcards: self._priorities[_group_name(wildcards)]
 
     def slurm_resources(self) -> dict[str, Callable[[Any], int | str | None]]:
         def lookup(name: str) -> Callable[[Any], int | str | None]:

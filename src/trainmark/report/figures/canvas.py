@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import matplotlib.style
-import seaborn
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from trainmark.paths import ASSETS
 from trainmark.stats.intervals import Estimate
 
 COLUMN_IN, PAGE_IN = 3.4, 7.0
@@ -48,22 +49,26 @@ class Look(NamedTuple):
     dashes: tuple[float, ...] = ()  # for curves, which often coincide
 
 
-# Markers differ too, for print in grey. The palette's yellow is too pale for lines.
-_PALETTE = seaborn.color_palette("colorblind").as_hex()
+# Markers differ too, for print in grey. The colours are seaborn's for the colour-blind.
 LOOKS = [
-    Look(_PALETTE[0], "o"),
-    Look(_PALETTE[1], "s", (4, 2)),
-    Look(_PALETTE[2], "^", (1, 1.5)),
-    Look(_PALETTE[4], "D", (5, 2, 1, 2)),
-    Look(_PALETTE[3], "v", (2, 3)),
-    Look(_PALETTE[9], "P", (7, 3)),
-    Look(_PALETTE[5], "X", (3, 1, 1, 1, 1, 1)),
-    Look(_PALETTE[7], "p", (1, 3)),
+    Look("#0173b2", "o"),
+    Look("#de8f05", "s", (4, 2)),
+    Look("#029e73", "^", (1, 1.5)),
+    Look("#cc78bc", "D", (5, 2, 1, 2)),
+    Look("#d55e00", "v", (2, 3)),
+    Look("#56b4e9", "P", (7, 3)),
+    Look("#ca9161", "X", (3, 1, 1, 1, 1, 1)),
+    Look("#949494", "p", (1, 3)),
 ]
 NEUTRAL = Look("#333333", "o")
 
 _SETTINGS = {
-    "font.family": "DejaVu Sans",  # it ships with matplotlib, so every machine draws alike
+    # Both are shipped, so every machine draws alike. The first is small, and quick to embed.
+    "font.family": ["DejaVu Sans Latin", "DejaVu Sans"],
+    **dict.fromkeys(("text.color", "xtick.color", "ytick.color"), ".15"),
+    **dict.fromkeys(("axes.labelcolor", "axes.edgecolor"), ".15"),
+    "axes.axisbelow": True,
+    "lines.solid_capstyle": "round",
     "font.size": FONT_PT,
     "axes.labelsize": FONT_PT,
     "axes.titlesize": FONT_PT,
@@ -86,10 +91,14 @@ _SETTINGS = {
 }
 
 
+for _font in sorted(ASSETS.glob("resources/fonts/*.ttf")):
+    fontManager.addfont(_font)
+
+
 @contextmanager
 def paper_style() -> Iterator[None]:
     """From matplotlib's defaults, so that a user's matplotlibrc changes nothing."""
-    with matplotlib.style.context(["default", seaborn.axes_style("ticks"), _SETTINGS]):
+    with matplotlib.style.context(["default", _SETTINGS]):
         yield
 
 

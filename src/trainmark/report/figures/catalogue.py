@@ -1,18 +1,28 @@
 """Every kind of figure, and which of them a study's data supports."""
 
+import multiprocessing
+import os
+import signal
+import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from trainmark.analysis.answer import absent_hardware
-from trainmark.analysis.evidence import observed
 from trainmark.analysis.findings import some_of
 from trainmark.analysis.labels import status_words
+from trainmark.analysis.run import observed
 from trainmark.analysis.summary import Row, Summary
+from trainmark.machine.limits import usable_cpus
+from trainmark.machine.programs import die_with_parent
 from trainmark.report.figures import curves, quantities
 from trainmark.report.figures.along_axis import draw_along_axis
 from trainmark.report.figures.arrangement import Arrangement, arrange, group
@@ -28,9 +38,37 @@ from trainmark.spec.cell import axes_of
 _LIMITS, _LIMITS_OF_A_LARGE_GRID = (3, 15), (1, 6)  # pages, and panels on each
 _LARGE_GRID = 200
 _REHEARSAL = "A rehearsal: shrunken and run on the CPU."
+_MOST_HELPERS = 4
+Kind = tuple[Callable[..., Iterator[Drawing]], Quantity | Curves]  # how it is drawn, and what of
+_draw: Callable[[list[Kind]], list[Picture]]  # in a helper
 
 
-def pictures(summary: Summary, suffixes: Sequence[str]) -> list[Picture]:
+@contextmanager
+def drawing_aside(summary: Summary, suffixes: Sequence[str]) -> Iterator[Iterator[Picture]]:
+    """The pictures in order. Other processes draw them where they can, while this one goes on."""
+    helpers = min(len(usable_cpus()), _MOST_HELPERS)
+    # Forking spares them the imports and the reading, and is safe only without other threads.
+    if helpers < 2 or sys.platform != "linux" or threading.active_count() > 1:
+        yield iter(_pictures(summary, suffixes, FIGURES))
+        return
+    forking = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(helpers, forking, _help_with, (summary, suffixes)) as pool:
+        yield chain.from_iterable(pool.map(_pictures_of_kind, range(len(FIGURES))))
+
+
+def _help_with(summary: Summary, suffixes: Sequence[str]) -> None:
+    global _draw
+    die_with_parent(signal.SIGKILL)
+    os.nice(10)  # in a large study the parent has the most to do
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _draw = partial(_pictures, summary, suffixes)
+
+
+def _pictures_of_kind(number: int) -> list[Picture]:
+    return _draw([FIGURES[number]])
+
+
+def _pictures(summary: Summary, suffixes: Sequence[str], kinds: list[Kind]) -> list[Picture]:
     with paper_style():
         return [
             Picture(
@@ -39,18 +77,22 @@ def pictures(summary: Summary, suffixes: Sequence[str]) -> list[Picture]:
                 float(drawing.figure.get_figwidth()),
                 {suffix: encode(drawing.figure, suffix) for suffix in suffixes},
             )
-            for drawing in drawings(summary)
+            for drawing in _drawings(summary, kinds)
         ]
 
 
 def drawings(summary: Summary, only: str | None = None) -> Iterator[Drawing]:
     """`only` saves the time to draw the figures that cannot have this name."""
+    kinds = [kind for kind in FIGURES if only is None or only.startswith(kind[1].name)]
+    return _drawings(summary, kinds)
+
+
+def _drawings(summary: Summary, kinds: list[Kind]) -> Iterator[Drawing]:
     absent = {row for rows in absent_hardware(summary) for row in rows}
     summary = replace(summary, rows=[row for row in summary.rows if row not in absent])
     plan = arrange(summary)
-    for draw, subject in FIGURES:
-        if only is None or only.startswith(subject.name):
-            yield from draw(_named(subject, summary.metric_words), summary, plan)
+    for draw, subject in kinds:
+        yield from draw(_named(subject, summary.metric_words), summary, plan)
 
 
 def _named(subject: Any, metric: str) -> Any:
@@ -144,8 +186,8 @@ def _page_name(name: str, page: int) -> str:
     return name if page == 1 else f"{name}-{page}"
 
 
-# How each is drawn, and what of. The report shows them in this order.
-FIGURES: list[tuple[Callable[..., Iterator[Drawing]], Quantity | Curves]] = [
+# The report shows them in this order.
+FIGURES: list[Kind] = [
     (_by_grid, quantities.THROUGHPUT),
     (_by_grid, quantities.TOKENS),
     (_speedups, quantities.SPEEDUP),

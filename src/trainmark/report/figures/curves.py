@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import accumulate, islice
 
 import numpy as np
-import seaborn
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
@@ -162,16 +161,12 @@ def _draw_line(ax: Axes, line: Line, look: canvas.Look, phase: float) -> None:
     """Markers are staggered or shrunk by `phase`, so that lines which coincide can all be seen."""
     every = max(len(line.x) // 4, 1)
     ax.fill_between(line.x, line.low, line.high, color=look.colour, alpha=0.2, linewidth=0)
-    seaborn.lineplot(
-        x=line.x,
-        y=line.mean,
-        ax=ax,
-        estimator=None,
-        sort=False,
+    ax.plot(
+        line.x,
+        line.mean,
         clip_on=False,
         linestyle=(0, look.dashes),
         markevery=(int(phase * every), every),
         markersize=4.5 - 3 * phase if every == 1 else 3,
-        markeredgecolor=look.colour,
         **canvas.marker_style(look),
     )

@@ -5,13 +5,13 @@ import io
 from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
-import pandas as pd
 
-from trainmark.analysis.evidence import FIRST_EVIDENCE, OF_PYTORCH, observed
+from trainmark.analysis.evidence import FIRST_EVIDENCE, OF_PYTORCH
 from trainmark.analysis.load import PENDING, CellRuns, Results
-from trainmark.analysis.run import Run, measure
+from trainmark.analysis.run import Run, measure, observed
 from trainmark.analysis.summary import Row, Summary, summarise
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import Record
@@ -26,6 +26,14 @@ _HISTORY = ("steps", "epoch_s", "learning_rate", "loss", "accuracy", "val_loss",
 # A table with no rows still has its header, which comes from these.
 _NO_SPEC = RunSpec(Cell("", "", 1), Shape("cpu"), DataSpec("", "", (), 0, 0, 0), Training())
 _NO_CELL = CellRuns(_NO_SPEC.cell, "", _NO_SPEC.shape, PENDING)
+
+
+class Csv(NamedTuple):
+    header: list[str]
+    rows: list[list[Value]]
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, "".join(map(csv_line, [self.header, *self.rows])))
 
 
 def axis_columns(of: CellRuns) -> Columns:
@@ -121,7 +129,7 @@ def run_columns(run: Run, of: CellRuns, study: str) -> Columns:
         "throttling": " ".join(disturbance["throttling"] or []),
         "input_wait_share": record.evidence.input_wait_share if record.evidence else None,
         "resumed": bool(record.timing.resumed_at_steps),
-        **{column: observed([run], column) for column in FIRST_EVIDENCE},
+        **{column: run.evidence.get(column, "") for column in FIRST_EVIDENCE},
         "runtime": record.launch.runtime,
         "image_digest": record.launch.image_digest,
         "host": record.machine.host,
@@ -138,7 +146,7 @@ def run_columns(run: Run, of: CellRuns, study: str) -> Columns:
         "metric_name": None if run.metric is None else of.metric_name,
         "suspended": bool(record.timing.suspended_at_steps),
         "tokens_per_s": run.tokens_per_s,
-        **{column: observed([run], column) for column in OF_PYTORCH},
+        **{column: run.evidence.get(column, "") for column in OF_PYTORCH},
         **_places([run]),
         **sensors,
         "turns": record.launch.turns,
@@ -163,36 +171,29 @@ def _with_bounds(name: str, estimate: Estimate | None) -> Columns:
     return {name: _value(estimate), f"{name}_low": low, f"{name}_high": high}
 
 
-def summary_frame(summary: Summary) -> pd.DataFrame:
+def summary_csv(summary: Summary) -> Csv:
     blank = summarise(Results(Manifest(name=""), [_NO_CELL], [], [], []))
     rows = [summary_columns(row, summary) for row in summary.rows]
-    return _frame(rows, summary_columns(blank.rows[0], blank))
+    return _filled(rows, summary_columns(blank.rows[0], blank))
 
 
-def runs_frame(summary: Summary) -> pd.DataFrame:
+def runs_csv(summary: Summary) -> Csv:
     blank = run_columns(measure(Record(status="ok", spec=_NO_SPEC)), _NO_CELL, "")
     cells, study = summary.results.cells, summary.manifest.name
-    rows = [run_columns(run, of, study) for of in cells for run in of.runs]
-    return _frame(rows, blank)
+    return _filled([run_columns(run, of, study) for of in cells for run in of.runs], blank)
 
 
-def _frame(rows: list[Columns], blank: Columns) -> pd.DataFrame:
+def _filled(rows: list[Columns], blank: Columns) -> Csv:
     """Rows may differ in their dotted axes."""
-    empty = dict.fromkeys([*blank, *sorted({name for row in rows for name in row} - set(blank))])
-    return pd.DataFrame([empty | row for row in rows], columns=list(empty), dtype=object)
+    header = [*blank, *sorted(set().union(*rows) - set(blank))]
+    return Csv(header, [list(map(row.get, header)) for row in rows])
 
 
 def write_csv_files(summary: Summary, tables: Path) -> None:
-    write_frame(summary_frame(summary), tables / "summary.csv")
-    write_frame(runs_frame(summary), tables / "runs.csv")
+    summary_csv(summary).write(tables / "summary.csv")
+    runs_csv(summary).write(tables / "runs.csv")
     with atomic_file(tables / "history.csv") as stream:
         stream.writelines(line.encode() for line in _history(summary))
-
-
-def write_frame(frame: pd.DataFrame, path: Path) -> None:
-    # Python 3.11 quotes a carriage return in a value only if the line end has one.
-    text = frame.map(_field).to_csv(index=False, lineterminator="\r\0\n")
-    write_atomically(path, text.replace("\r\0\n", "\n"))
 
 
 def csv_line(values: Iterable[Value]) -> str:
@@ -207,8 +208,8 @@ def _field(value: Value) -> str:
     if isinstance(value, float):
         return f"{value:.10g}"
     # A spreadsheet would run such text as a formula.
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
+    if isinstance(value, str):
+        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
     return as_typed(value)
 
 
@@ -225,5 +226,5 @@ def _history(summary: Summary) -> Iterator[str]:
             )
             columns = (getattr(record.history, name) for name in _HISTORY)
             epochs = msgspec.json.encode(list(zip(count(1), *columns, strict=False))).decode()
-            lines = epochs[2:-2].replace("null", "").split("],[")
-            yield "".join(f"{start},{line},{end}" for line in lines)
+            lines = epochs[2:-2].replace("null", "").replace("],[", f",{end}{start},")
+            yield f"{start},{lines},{end}"

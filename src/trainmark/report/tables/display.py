@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from trainmark.analysis.evidence import observed
 from trainmark.analysis.labels import one_line, status_words
+from trainmark.analysis.run import observed
 from trainmark.analysis.summary import UNLIKE, Row, Summary
 from trainmark.stats.intervals import Estimate
 from trainmark.stats.rounding import rounded, rounded_estimate, with_interval

@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 
 from trainmark.analysis.audit import Audit, audit_against
-from trainmark.analysis.evidence import EVIDENCE, observed, software_of
+from trainmark.analysis.evidence import EVIDENCE, software_of
 from trainmark.analysis.grouping import distinct, grouped
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns, Results
-from trainmark.analysis.run import known
+from trainmark.analysis.run import known, observed
 from trainmark.analysis.speedup import are_alike, earlier_fault, way_of
 from trainmark.records.record import Record
 from trainmark.spec.cell import as_typed
