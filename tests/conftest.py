@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -5,6 +6,9 @@ from support.workers import Workers
 
 # A shell's background jobs ignore SIGINT, and so would every process that a test sends Ctrl-C to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Several tests run at once, and idle threads would spin on the cores that the others need.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import pytest
 from nbclient import NotebookClient
 from support.grids import small_grid
 from support.records import make_record, make_study
+from support.workflows import Workdir
 
 import trainmark
 from trainmark.paths import ASSETS
@@ -68,7 +69,8 @@ def test_run_refuses_a_bad_config_before_it_starts(tmp_path, monkeypatch, config
 
 @pytest.mark.slow
 def test_the_example_notebook_shows_a_figure_and_trains(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRAINMARK_LOCK", str(tmp_path / "lock"))
+    for name in ("TRAINMARK_LOCK", "PYTHONPATH"):
+        monkeypatch.setenv(name, Workdir(tmp_path).environment[name])
     shutil.copytree(ASSETS / "examples/quick", tmp_path / "quick")
     notebook = nbformat.read(ASSETS / "examples/notebook.ipynb", as_version=4)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()

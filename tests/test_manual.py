@@ -1,7 +1,6 @@
 """The manual: its links lead somewhere, its configs and commands are valid, and its jobs work."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -15,6 +14,7 @@ import yaml
 from jsonschema import Draft202012Validator
 from PIL import Image
 from snakemake.cli import get_argument_parser
+from support.workflows import Workdir
 
 import trainmark
 from trainmark.cli import app
@@ -82,17 +82,17 @@ def test_commands_and_their_options_exist():
             assert words[0] in targets.split()
 
 
-def follow(script, folder, *more):
+def follow(script, folder, *more, framework=True):
     for words in commands(script):
         subprocess.run(
             [sys.executable, "-m", *words, *more],
             cwd=folder,
-            env=os.environ | {"TRAINMARK_LOCK": str(folder / "lock")},
+            env=Workdir(folder, framework).environment,
             check=True,
         )
 
 
-def follow_briefly(page, folder, **briefer):
+def follow_briefly(page, folder, framework=False, **briefer):
     """Saves the page's first config where the commands after it look, and runs them."""
     config = blocks(page, "yaml")[0]
     script = next(text for text in blocks(page, "sh") if "--configfile" in text)
@@ -100,7 +100,7 @@ def follow_briefly(page, folder, **briefer):
     start_folder(folder)
     (folder / f"{name}.yaml").write_text(config)
     settings = json.dumps({name: {"repeats": 1, **briefer}})
-    follow(script, folder, "--config", "runtime=host", f"studies={settings}")
+    follow(script, folder, "--config", "runtime=host", f"studies={settings}", framework=framework)
     assert name in (folder / "results" / name / "report.html").read_text()
     summary = trainmark.load(folder / "results" / name).summary
     assert set(summary.status) <= {"ok", "skipped"}
@@ -122,13 +122,15 @@ def test_a_keras_model_of_one_s_own(tmp_path):
         for number in range(60):
             pixels = random.randint(darkest, darkest + 128, (40, 30 + number, 3), np.uint8)
             Image.fromarray(pixels).save(tmp_path / "photos" / name / f"{number}.jpg")
-    assert set(follow_briefly("docs/own-model.md", tmp_path).batch) == {16, 64}
+    assert set(follow_briefly("docs/own-model.md", tmp_path, framework=True).batch) == {16, 64}
 
 
 @pytest.mark.slow
 def test_a_model_by_name(tmp_path):
     (tmp_path / "corpus.txt").write_text((TEMPLATES / "hub/corpus.txt").read_text() * 5)
-    cells = follow_briefly("docs/pytorch.md", tmp_path, steps=2, grid={"accumulate": 1})
+    cells = follow_briefly(
+        "docs/pytorch.md", tmp_path, framework=True, steps=2, grid={"accumulate": 1}
+    )
     assert cells.tokens_per_s.min() > 0
 
 
@@ -141,7 +143,7 @@ def test_a_script_of_one_s_own(tmp_path):
 
 @pytest.mark.slow
 def test_finding_the_best_setting(tmp_path):
-    grid = {"batch": [8, 1024], "framework": "torch"}
+    grid = {"batch": [8, 1024]}
     follow_briefly("docs/best-setting.md", tmp_path, seconds=0.5, grid=grid, resolution=0.5)
     assert json.loads((tmp_path / "results/tune/best.json").read_text())["best"]["batch"] == 1024
 

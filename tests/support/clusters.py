@@ -17,7 +17,7 @@ from trainmark.paths import ASSETS
 SCRIPTS = Path(__file__).parents[1] / "cluster" / "slurm"
 ON_SLURM = (
     *("--profile", str(ASSETS / "profiles/slurm")),
-    *("--slurm-init-seconds-before-status-checks", "2", "--seconds-between-status-checks", "2"),
+    *("--slurm-init-seconds-before-status-checks", "1", "--seconds-between-status-checks", "1"),
 )
 
 

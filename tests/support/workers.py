@@ -8,6 +8,8 @@ import textwrap
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
+from support.warm import Forked
+
 from trainmark.analysis.audit import audit_cells
 from trainmark.analysis.load import load_results
 from trainmark.data import datasets
@@ -20,6 +22,7 @@ from trainmark.sections import Dataset, Synthetic
 from trainmark.spec.cell import AXES, Cell
 from trainmark.spec.run import NetworkSpec, Optimizer, RunSpec, Shape, Training
 from trainmark.spec.world import World
+from trainmark.worker import process
 from trainmark.worker.local_ranks import free_address
 
 SGD = Optimizer("sgd", 0.05, 0.9)
@@ -53,6 +56,50 @@ for job in jobs:
 assert "keras" not in sys.modules
 process.leave(0)
 """
+
+
+# As the worker imports its framework, but with none of the settings that depend on the job.
+IMPORTS = """
+import gc, importlib, sys
+from trainmark.worker import main, process
+finders = list(sys.meta_path)
+process._hide(set({hidden!r}) | set(process._OPTIONAL_FOR_KERAS))
+gc.disable()
+for name in {modules!r}:
+    importlib.import_module(name)
+gc.freeze()
+gc.enable()
+sys.meta_path[:] = finders
+"""
+
+
+def python_for(spec, code, arguments, output=None, env=None, *, is_rank=False):
+    """A process for this spec's worker. It is forked unless its imports depend on the spec."""
+    framework, shape = spec.cell.framework, spec.shape
+    is_plain = (
+        shape.kind == "cpu"
+        and shape.onednn is None
+        and not (shape.memory_mb or spec.cell.environment)
+    )
+    is_plain &= spec.workload != "external" and (framework != "jax" or shape.replicas == 1)
+    if not is_plain or (env and not is_rank):
+        command = [sys.executable, "-c", code, *arguments]
+        return subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | (env or {}))
+    hidden = set(process.FRAMEWORKS) - {framework}
+    modules = ["trainmark.worker.loop", *["torch._dynamo"] * (framework == "torch")]
+    if spec.workload == "keras":
+        modules.append("trainmark.worker.keras.workload")
+        hidden |= set() if framework == "jax" else {"scipy"}
+    settings = {
+        "KERAS_BACKEND": framework,
+        "KERAS_TORCH_DEVICE": "cpu",
+        "JAX_PLATFORMS": "cpu",
+        "CUDA_VISIBLE_DEVICES": "",
+        "TF_CPP_MIN_LOG_LEVEL": "2",
+        "OMP_NUM_THREADS": str(process.thread_count(shape.threads)),
+    }
+    imports = IMPORTS.format(hidden=sorted(hidden), modules=modules)
+    return Forked(imports, settings, code, arguments, output, env)
 
 
 def synthetic(shape, **settings):
@@ -103,12 +150,7 @@ class Workers:
             "main.main()"
         )
         with (folder / "log").open("a") as log:
-            return subprocess.Popen(
-                [sys.executable, "-c", program, folder / "job.json"],
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                env=os.environ | (env or {}),
-            )
+            return python_for(job.spec, program, [folder / "job.json"], log, env)
 
     def finish(self, job, plant="", env=None):
         assert self.start(job, plant, env).wait(900) == 0, self.log(job)
@@ -121,11 +163,12 @@ class Workers:
             Path(job.run_dir, "job.json").write_text(job.to_json())
         spec = next(iter(jobs.values())).spec
         program = IN_ONE_PROCESS if spec.workload == "keras" else NATIVELY
-        command = [sys.executable, "-c", program, plant, *(j.run_dir for j in jobs.values())]
+        arguments = [plant, *(job.run_dir for job in jobs.values())]
         peers = [free_address()] * spec.processes_a_node
         worlds = [World(rank, rank, peers).environment for rank in range(len(peers))]
         ranks = [
-            subprocess.Popen(command, env=os.environ | w) for w in (worlds[1:] and worlds) or [{}]
+            python_for(spec, program, arguments, env=world, is_rank=True)
+            for world in (worlds[1:] and worlds) or [{}]
         ]
         try:
             assert [rank.wait(900) for rank in ranks] == [0] * len(ranks)
