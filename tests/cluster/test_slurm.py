@@ -7,6 +7,7 @@ import re
 import shlex
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ LONG = {
     "epochs": 60,
     "checkpoint_seconds": 1,
 }
+TWO_GPUS = {"kind": "gpu", "replicas": 2, "python": sys.executable}  # or CUDA would be fetched
 TWO_NODES = {"kind": "cpu", "nodes": 2, "slurm": {"cpus": 1}}
 
 
@@ -89,8 +91,8 @@ def test_a_study_runs_in_containers_and_two_nodes_match_one_device(here, apptain
 
 def test_two_gpus_are_granted_on_one_node_and_stand_ins_give_no_timing(here):
     devices = {
-        "any": {"kind": "gpu", "replicas": 2},
-        "typed": {"kind": "gpu", "replicas": 2, "slurm": {"gpu_model": "stand-in"}},
+        "any": TWO_GPUS,
+        "typed": TWO_GPUS | {"slurm": {"gpu_model": "stand-in"}},
     }
     grid = {"network": "mlp", "device": list(devices), "batch": 100}
     here.configure({"grid": grid}, devices=devices).run(*ON_SLURM, status=1)

@@ -1,5 +1,7 @@
 """The workflow on a real SLURM cluster that has no accounting and does not hand GPUs out."""
 
+import sys
+
 import pytest
 from support.clusters import ON_SLURM, empty_queue, jobs_of, running_cluster
 from support.workflows import Workdir
@@ -26,7 +28,10 @@ def test_a_run_is_followed_to_its_end_whether_or_not_the_status_command_works(he
 
 
 def test_a_gpu_profile_takes_a_whole_node_and_looks_for_its_gpus_there(here):
-    here.configure({"grid": {"network": "mlp", "device": "gpu", "batch": 100}})
+    gpu = {"kind": "gpu", "python": sys.executable}  # or CUDA would be fetched
+    here.configure(
+        {"grid": {"network": "mlp", "device": "gpu", "batch": 100}}, devices={"gpu": gpu}
+    )
     here.run(*ON_SLURM, status=1)
     (job,) = jobs_of(here)
     assert "gres" not in job.partition("Comment=")[0]

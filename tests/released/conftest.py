@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -5,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 
@@ -32,7 +34,23 @@ class Copy:
     def records(self):
         return {path: path.read_bytes() for path in self.root.glob("results/*/runs/*/*.json")}
 
+    def claim_checkpoints(self, hardware):
+        """One from another processor is dropped on purpose, so they must name this one."""
+        steps = []
+        for path in self.root.glob("results/paused/.work/*/checkpoint-*.npz"):
+            with np.load(path) as archive:
+                arrays = dict(archive)
+            progress = json.loads(arrays["progress"].item()) | {"hardware": hardware}
+            np.savez(path, **arrays | {"progress": json.dumps(progress)})
+            steps.append(progress["step"])
+        return max(steps)
+
 
 @pytest.fixture
-def here(tmp_path):
-    return Copy(shutil.copytree(Path(__file__).with_name("folder"), tmp_path / "my study"))
+def folder():
+    return Path(__file__).with_name("folder")
+
+
+@pytest.fixture
+def here(folder, tmp_path):
+    return Copy(shutil.copytree(folder, tmp_path / "my study"))

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
 from support.workflows import eventually
 
@@ -76,18 +75,6 @@ def run_job_file(here):
     return json.loads(draft.read_text())
 
 
-def claim_checkpoints(here, hardware):
-    """A checkpoint from another processor is dropped on purpose, so these must name this one."""
-    steps = []
-    for path in here.root.glob("results/paused/.work/*/checkpoint-*.npz"):
-        with np.load(path) as archive:
-            arrays = dict(archive)
-        progress = json.loads(arrays["progress"].item()) | {"hardware": hardware}
-        np.savez(path, **arrays | {"progress": json.dumps(progress)})
-        steps.append(progress["step"])
-    return max(steps)
-
-
 @pytest.mark.slow
 def test_the_job_file_runs_and_the_folder_resumes_to_the_released_losses(here):
     released = json.loads((HERE / "resumed.json").read_text())
@@ -95,7 +82,7 @@ def test_the_job_file_runs_and_the_folder_resumes_to_the_released_losses(here):
     assert (alone["status"], alone["timing"]["resumed_at_steps"]) == ("ok", [])
     assert losses(alone) == pytest.approx(losses(released), rel=1e-3)
 
-    step = claim_checkpoints(here, alone["machine"]["hardware"])
+    step = here.claim_checkpoints(alone["machine"]["hardware"])
     shutil.rmtree(here.root / ".cache")
     before = here.records()
     here.run("trainmark", "run", *MINE)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from trainmark.paths import ASSETS
-from trainmark.plan.policies import Policy
 
 GRID = {"grid": {"network": "mlp", "device": "cpu", "batch": [100, 1000]}}
 
@@ -19,7 +18,7 @@ def next_wave(study, records):
     return [replace(best, repeat=1)] if len(records[best.key]) == 1 else []
 
 
-POLICY = Policy(suits, next_wave)
+POLICY = (suits, next_wave)
 
 
 def arguments(here):

@@ -13,6 +13,7 @@ import sys
 import traceback
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 
 class Forked:
@@ -21,7 +22,9 @@ class Forked:
     def __init__(self, imports, settings, code, arguments, output=None, env=None):
         """`settings` are the variables that are read while the `imports` run."""
         self._line, theirs = socket.socketpair(socket.AF_UNIX)
-        order = json.dumps([code, list(map(str, arguments)), os.environ | (env or {}), os.getcwd()])
+        order = json.dumps(
+            [code, list(map(str, arguments)), os.environ | (env or {}), str(Path.cwd())]
+        )
         server = _server(imports, tuple(sorted(settings.items())))
         with theirs:
             socket.send_fds(server, [b"."], [theirs.fileno(), output.fileno() if output else 2])

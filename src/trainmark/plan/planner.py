@@ -209,7 +209,7 @@ def plan_wave(study: Study, policy: Policy, situation: Situation) -> StudyPlan:
         study = replace(study, seconds_left=60 * budget - _spent_s(seen, situation))
     if not (wave := [each.spec for each in able if each.spec.probe]) and able:
         settled = {each.spec.key: each.settled for each in states}
-        wave = policy.next_wave(replace(study, specs=tuple(each.spec for each in able)), settled)
+        wave = policy(replace(study, specs=tuple(each.spec for each in able)), settled)
         # Or old rounds that the policy does not come to again would stay in the tables.
         stale = ((each.spec.key, n) for each in able for n in each.set_aside)
         wave += study.runs(stale) if study.is_sequential else []

@@ -4,7 +4,7 @@ Those that need NumPy or SciPy import them themselves, so that a fixed grid is p
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns, rows_of
@@ -23,17 +23,11 @@ THRESHOLD_PERCENT = 5.0  # as `trainmark fleet` has by default
 MOST_EXTRA_RUNS = 5
 
 
-@dataclass(frozen=True)
-class Policy:
-    """`next_wave` gives runs of `study.specs`, each with its repeat, or none once it is done.
-
-    It sees only the cells that can run here, and by a spec's key the records that settle a run.
-    The planner has already found each `batch: max`, and cuts the wave down to the budget.
-    It keeps no state, so an invocation that was killed goes on by asking again.
-    """
-
-    suits: Callable[[StudyConfig], bool]
-    next_wave: Callable[[Study, Settled], list[RunSpec]]
+# It gives runs of `study.specs`, each with its repeat, or none once it is done. It sees only the
+# cells that can run here, and by a spec's key the records that settle a run. The planner has found
+# each `batch: max`, and cuts the wave down to the budget. A policy keeps no state, so an invocation
+# that was killed goes on by asking again.
+Policy = Callable[[Study, Settled], list[RunSpec]]
 
 
 def fixed_grid(study: Study, records: Settled) -> list[RunSpec]:
@@ -141,15 +135,13 @@ def fleet(study: Study, records: Settled) -> list[RunSpec]:
     return wave
 
 
-# A study follows the first that suits it.
-POLICIES = [
-    Policy(lambda settings: settings.search is not None, search),
-    Policy(lambda settings: settings.repeats == "auto", auto_repeats),
-    Policy(lambda settings: True, fixed_grid),
+# A study follows the first that suits its settings, unless its devices make it a fleet.
+POLICIES: list[tuple[Callable[[StudyConfig], bool], Policy]] = [
+    (lambda settings: settings.search is not None, search),
+    (lambda settings: settings.repeats == "auto", auto_repeats),
+    (lambda settings: True, fixed_grid),
 ]
-# For a study whose devices have `each`, which its settings alone do not show.
-FLEET = Policy(lambda settings: True, fleet)
 
 
 def policy_for(settings: StudyConfig) -> Policy:
-    return next(policy for policy in POLICIES if policy.suits(settings))
+    return next(policy for suits, policy in POLICIES if suits(settings))

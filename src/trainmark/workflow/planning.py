@@ -17,7 +17,7 @@ from trainmark.machine.software import (
 )
 from trainmark.paths import RunFolder, StudyFolder
 from trainmark.plan.planner import CellPlan, Situation, StudyPlan, plan_wave
-from trainmark.plan.policies import FLEET, Policy, fixed_grid, policy_for
+from trainmark.plan.policies import Policy, fixed_grid, fleet, policy_for
 from trainmark.plan.refusals import check_plan
 from trainmark.plan.resolve import resolve_studies
 from trainmark.plan.units import with_units
@@ -44,7 +44,7 @@ class StudyPlanner:
     def has_one_wave(self) -> bool:
         study = self.study
         is_open = study.seeks_batch or study.settings.budget_minutes
-        return self.policy.next_wave is fixed_grid and not is_open
+        return self.policy is fixed_grid and not is_open
 
     def situation(self) -> Situation:
         study = self.study
@@ -126,7 +126,7 @@ def _planner(study: Study, hardware: Hardware | None, site: Request) -> StudyPla
 
     policy, absent = policy_for(study.settings), dict[str, str]()
     if any(device.each for device in study.devices.values()):
-        policy, (study, absent) = FLEET, with_units(study, nodes_for)
+        policy, (study, absent) = fleet, with_units(study, nodes_for)
     return StudyPlanner(study, policy, hardware, absent=absent)
 
 

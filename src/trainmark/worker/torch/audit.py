@@ -15,7 +15,7 @@ from trainmark.records.record import Evidence, Fingerprint, Nudged
 from trainmark.worker.observe import fingerprint
 from trainmark.worker.observe.evidence import GRAPHED
 from trainmark.worker.torch.devices import Place
-from trainmark.worker.torch.probing import dropout_rates, without_dropout
+from trainmark.worker.torch.modes import dropout_rates, without_dropout
 from trainmark.worker.torch.step import generators, held_here, restore, whole
 from trainmark.worker.torch.techniques import blocks_of
 from trainmark.worker.torch.trainer import Trainer

@@ -16,7 +16,7 @@ from trainmark.job import Job
 from trainmark.networks.catalog import BUILTIN
 from trainmark.spec.errors import UserError
 from trainmark.worker.torch.libraries import library_model
-from trainmark.worker.torch.probing import seed_all
+from trainmark.worker.torch.modes import seed_all
 from trainmark.worker.torch.samples import Samples
 from trainmark.worker.users_code import users_module
 

@@ -13,7 +13,7 @@ from trainmark.spec.run import RunSpec
 from trainmark.worker.torch.answers import Parts, tensors_in
 from trainmark.worker.torch.calling import Calling, Tensor
 from trainmark.worker.torch.models import Network
-from trainmark.worker.torch.probing import on_training_paths
+from trainmark.worker.torch.modes import on_training_paths
 from trainmark.worker.torch.samples import IGNORED
 
 Score = Callable[[Tensor, Tensor], Tensor]  # of (targets, outputs)

@@ -6,8 +6,9 @@ import torch
 
 from trainmark.spec.errors import UserError
 from trainmark.worker.torch.calling import Calling, Tensor
+from trainmark.worker.torch.modes import on_training_paths
 from trainmark.worker.torch.objective import Objective
-from trainmark.worker.torch.probing import Batch, Watch, answered, distance, on_training_paths
+from trainmark.worker.torch.probing import Batch, Watch, answered, distance
 from trainmark.worker.torch.samples import IGNORED, Padding
 
 # Of the change at the changed tokens. Experts that get other tokens round otherwise.

@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from trainmark.spec.run import Optimizer
 from trainmark.worker.torch.calling import Tensor
 from trainmark.worker.torch.devices import Place
+from trainmark.worker.torch.modes import statistics
 from trainmark.worker.torch.objective import Objective
-from trainmark.worker.torch.probing import statistics
 from trainmark.worker.workload import State
 
 Batch = Sequence[Tensor]

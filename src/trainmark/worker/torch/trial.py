@@ -17,15 +17,9 @@ from trainmark.worker.torch import flops, sequences
 from trainmark.worker.torch.answers import OWN_LOSS
 from trainmark.worker.torch.calling import Calling, callings_of
 from trainmark.worker.torch.libraries import countable_attention
+from trainmark.worker.torch.modes import keeping_state, seed_all
 from trainmark.worker.torch.objective import Objective
-from trainmark.worker.torch.probing import (
-    Batch,
-    Watch,
-    awake,
-    keeping_state,
-    seed_all,
-    sparing_memory,
-)
+from trainmark.worker.torch.probing import Batch, Watch, awake, sparing_memory
 from trainmark.worker.torch.reading import read
 from trainmark.worker.torch.samples import Padding
 
