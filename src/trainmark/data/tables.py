@@ -176,7 +176,7 @@ def _of_parquet(path: Path) -> pd.DataFrame:
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a panic in arro3 is no Exception
-        cause = str(error).strip().splitlines()[0].rstrip(".")
+        cause = str(error).strip().partition("\n")[0].rstrip(".")[:120]
         raise UserError(f"it cannot be read as a table ({cause}). Save it again.") from error
     rows = pd.RangeIndex(1, table.num_rows + 1, name="row")
     cells = pd.DataFrame(dict(enumerate(values for _, values in columns)), rows)

@@ -35,6 +35,7 @@ from trainmark.workflow.slurm_request import Request, request_for
 
 # By the name of each group, in the order in which they run, the names of its runs.
 Wave = dict[str, list[str]]
+_NAMING_FILES = {"source", "command", "files"}
 
 
 @dataclass
@@ -118,6 +119,7 @@ class Queue:
         source, site = study.sources.get(name), self.site
         network = self.config.networks.get(name) or Network(source=name)
         is_the_users, submitted = bool(source or network.command), site is not None
+        is_editable = (source and network.source) or network.command  # unlike a hub's model
         memory_mb = slurm.memory_request_mb(device.slurm.mem_mb, submitted=submitted)
         job = Job(
             spec,
@@ -134,9 +136,7 @@ class Queue:
             launch=Launch(self.folder.name, commit=self.commit, memory_request_mb=memory_mb),
             image=str(image.description) if image else None,
             python=device.python and str(Path(device.python).expanduser().absolute()),
-            network=network.model_dump(include={"source", "command", "files"})
-            if is_the_users
-            else {},
+            network=network.model_dump(include=_NAMING_FILES) if is_editable else {},
             stall_s=settings.stall_seconds,
             cpus=max((submitted and device.slurm.cpus) or 0, device.threads or 0) or None,
             is_submitted=submitted,
