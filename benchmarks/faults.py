@@ -28,7 +28,7 @@ from trainmark.paths import ASSETS, StudyFolder
 from trainmark.records.read import current, read_records
 from trainmark.records.record import UNFINISHED, Record
 
-SCRIPTS = {"worker": "scripts/train.py", "launcher": "scripts/launch.py"}
+SCRIPTS = {"worker": "scripts/worker.py", "launcher": "scripts/launch.py"}
 VICTIMS = ("worker", "launcher", "snakemake", "everything")
 PATIENCE_S = 600
 

@@ -217,7 +217,7 @@ def test_ctrl_c_leaves_no_process_no_container_and_no_record(engine, tmp_path):
         while "epoch" not in log_of(folder).lower():
             assert workflow.poll() is None, output_of(folder) + log_of(folder)
             time.sleep(0.2)
-        assert any("train.py" in " ".join(argv) for argv in processes_about(folder))
+        assert any("worker.py" in " ".join(argv) for argv in processes_about(folder))
     finally:
         os.killpg(workflow.pid, signal.SIGINT)
     assert workflow.wait(120) != 0

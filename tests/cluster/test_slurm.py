@@ -253,7 +253,7 @@ def test_the_death_of_one_rank_ends_the_others(here):
     here.configure(LONG, devices={"cpu": TWO_NODES}, networks=here.unreliable_network("dawdle"))
     running = here.start(*ON_SLURM)
     running.until(here.checkpoints)
-    workers = here.processes("train.py")
+    workers = here.processes("worker.py")
     next(each for each in workers if '"rank": 1' in each.environ()["TRAINMARK_WORLD"]).kill()
     running.finish(status=1)
     (record,) = here.records()

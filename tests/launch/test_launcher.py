@@ -95,7 +95,7 @@ def test_a_worker_that_stops_making_progress_is_a_timeout(here):
     assert launch([job], 1) == 1
     (record,) = here.records()
     assert (record.status, "stall_seconds" in record.reason) == ("timeout", True)
-    assert here.processes("train.py") == []
+    assert here.processes("worker.py") == []
 
 
 def test_a_network_edited_after_planning_is_not_stored_under_the_old_hash(here):

@@ -19,6 +19,7 @@ from trainmark.launch.turns import TurnOrder
 from trainmark.paths import ASSETS
 from trainmark.records.read import read_records
 from trainmark.spec.cell import Cell
+from trainmark.spec.errors import UserError
 from trainmark.spec.run import NO_DATA, RunSpec, Shape, Training
 
 NOTING = """
@@ -104,6 +105,12 @@ def test_audits_overlap_only_where_that_is_safe(monkeypatch, framework, kind, fr
 def test_a_run_that_is_killed_beside_others_runs_again_alone(tmp_path):
     (other, fragile), _ = launched(tmp_path, NOTING, COMMAND, **study("a", "fragile"))
     assert (other.status, fragile.status, fragile.launch.turns) == ("ok", "ok", None)
+
+
+def test_a_script_that_was_edited_during_a_round_is_not_run_again_alone(tmp_path):
+    editing = NOTING.replace("os.kill(", "open('train.py', 'a', 1).write('x = 1\\n'); os.kill(")
+    with pytest.raises(UserError, match="was edited after this run was planned"):
+        launched(tmp_path, editing, COMMAND, **study("a", "fragile"))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

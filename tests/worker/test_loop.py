@@ -14,11 +14,13 @@ from trainmark.machine.gpus import Gpus
 from trainmark.paths import RunFolder
 from trainmark.records.read import readable_draft
 from trainmark.records.record import CUT_OFF, Evidence, Record
+from trainmark.records.timing_method import is_timed_as_asked
 from trainmark.spec.cell import Cell
 from trainmark.spec.run import DataSpec, Optimizer, RunSpec, Shape, Training
 from trainmark.spec.world import World
 from trainmark.worker import timer
 from trainmark.worker.loop import measure_run
+from trainmark.worker.outcomes import Interrupted
 from trainmark.worker.pacer import Pacer
 from trainmark.worker.workload import Workload
 
@@ -124,6 +126,7 @@ def test_a_run_told_to_stop_in_its_further_steps_is_still_stored(job):
 
     record = measured(replace(job, least_timed_s=10), Stopped())
     assert (record.status, sum(record.timing.window_steps)) == ("ok", 34)
+    assert not is_timed_as_asked(record, interleave=False, least_s=10)
 
 
 def test_a_run_killed_before_its_first_checkpoint_leaves_what_it_had_timed(job, tmp_path):
@@ -301,6 +304,18 @@ def test_a_window_that_did_not_wait_for_its_turn_is_in_no_timing(job, monkeypatc
 
     monkeypatch.setattr(Pacer, "_ask", ask)
     assert measure(measured(job, workload)).step_ms == pytest.approx(calm, rel=0.01)
+
+
+def test_a_run_that_is_stopped_before_its_only_turn_leaves_no_record(job, monkeypatch):
+    job = in_turns(job, monkeypatch, 40, Training(steps=5))
+
+    def ask(pacer, wish):
+        pacer.must_stop = wish.startswith("train")
+        return not pacer.must_stop
+
+    monkeypatch.setattr(Pacer, "_ask", ask)
+    with pytest.raises(Interrupted):
+        measured(job, Dispatching())
 
 
 def test_input_that_was_read_during_another_runs_turn_is_used_up_off_the_clock(job, monkeypatch):

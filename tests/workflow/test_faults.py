@@ -26,7 +26,7 @@ def test_a_killed_worker_fails_and_the_next_invocation_resumes_it(tmp_path):
     here.configure(study, networks=here.unreliable_network("dawdle"))
     running = here.start()
     running.until(here.checkpoints)
-    here.processes("train.py")[0].kill()
+    here.processes("worker.py")[0].kill()
     assert "killed by SIGKILL" in running.finish(status=1)
     here.order("behave")
     here.run("--until", "study")

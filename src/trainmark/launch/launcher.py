@@ -48,8 +48,6 @@ def launch(jobs: list[Job], threads: int) -> int:
     """Returns the exit status."""
     with nullcontext() if jobs[0].is_submitted else host_lock(exclusive=True):
         jobs = [job for job in jobs if not _is_measured(job)]
-        for job in jobs:
-            _check_unedited(job)
         checkpoints = [job.run.checkpoints()[-1:] for job in jobs]
         with supervising() as supervisor:
             results = _measure(jobs, threads, supervisor)
@@ -72,6 +70,8 @@ def _measure(jobs: list[Job], threads: int, supervisor: Supervisor) -> dict[str,
 
         waiting = list(filter(can_take_turns, jobs))
         while not must_stop() and len(group := that_fit(waiting)) > 1:
+            for job in group:
+                _check_unedited(job)
             attempts = [
                 Attempt(replace(job, takes_turns=True), threads, supervisor, len(group) - 1)
                 for job in group
@@ -81,6 +81,7 @@ def _measure(jobs: list[Job], threads: int, supervisor: Supervisor) -> dict[str,
             waiting = [job for job in waiting if job.run_dir not in results]
     for job in jobs:
         if not must_stop() and results.get(job.run_dir, "again alone") == "again alone":
+            _check_unedited(job)
             results[job.run_dir] = Attempt(job, threads, supervisor).finish()
     return results
 

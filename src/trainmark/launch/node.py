@@ -33,7 +33,7 @@ from trainmark.spec.home import each_text
 from trainmark.spec.run import NO_DATA, Shape
 from trainmark.spec.secrets import environment_to_reveal, revealed
 
-WORKER = ASSETS / "workflow" / "scripts" / "train.py"
+WORKER = ASSETS / "workflow" / "scripts" / "worker.py"
 _LOCKED_LIBTPU = VENV / "lib/python3.11/site-packages/libtpu/libtpu.so"
 # Only to explain a failure, where the user chose the libraries.
 _ANY_BUILD = Build(

@@ -45,7 +45,8 @@ def whole_draft(job: Job) -> Record | None:
 
 def recover_draft(job: Job) -> None:
     """Its launcher was killed, or the disk was full. A checkpoint holds a cut-off run better."""
-    if draft := whole_draft(job) if job.run.checkpoints() else readable_draft(job.run):
+    draft = whole_draft(job) if job.run.checkpoints() else readable_draft(job.run)
+    if draft:
         store_record(job, draft)
 
 

@@ -1,4 +1,4 @@
-"""One wave of a study: what its policy asks for, why, and in what order. It touches no file."""
+"""One wave of a study: what its policy asks for, why, and in what order. It writes no file."""
 
 import math
 import random

@@ -58,10 +58,13 @@ def measure_run(
     timer = Timer(job, workload, pacer, progress, step_s, clock, draft)
     training = Training(timer, progress, world)
     training.run()
+    if pacer.must_stop and not progress.timing.window_s:  # it trained outside its turn
+        raise Interrupted
     record = _with_cost(record, timer)
     on_trained(record)
-    if not training.diverged:
-        _time_further(timer)
+    if not training.diverged and not _time_further(timer):
+        # The record says how long it was really timed, so the planner has it measured again.
+        record = replace(record, timing=replace(record.timing, least_s=timer.seconds))
     record = replace(record, disturbance=timer.sensors.disturbance())
     if training.diverged:
         reason = f"The loss was not finite by step {progress.step}; lower the learning rate."
@@ -124,12 +127,15 @@ def _with_cost(record: Record, timer: Timer) -> Record:
     return replace(record, cost=cost)
 
 
-def _time_further(timer: Timer) -> None:
-    """After a training that was too short to time well. These steps add only to its windows."""
+def _time_further(timer: Timer) -> bool:
+    """After a training that was too short to time well. These steps add only to its windows.
+
+    It is false if SIGTERM cut them short.
+    """
     spec, least_s = timer.job.spec, timer.job.least_timed_s
     workload, pacer = timer.workload, timer.pacer
     if not least_s or timer.agreed(timer.seconds >= least_s)[0]:
-        return
+        return True
     state, epoch, goes_on = workload.snapshot(), 0, True
 
     def on_steps(scores: np.ndarray, seconds: float) -> bool:
@@ -145,3 +151,4 @@ def _time_further(timer: Timer) -> None:
             timer.take(np.concatenate([sample_order(spec, each) for each in epochs]), on_steps)
             epoch = epochs[-1]
     workload.restore(state)
+    return timer.seconds >= least_s or not pacer.must_stop

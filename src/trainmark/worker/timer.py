@@ -35,7 +35,8 @@ class Timer:
     ) -> None:
         self.job, self.workload, self.pacer, self.clock = job, workload, pacer, clock
         self.sensors = Sensors(job.spec.shape, progress.sensors, clock)
-        self.steps, self.seconds = progress.step, progress.training_s  # of all steps so far
+        # Of all steps so far. Those that are in no window count at the rate of the others.
+        self.steps, self.seconds = progress.step, progress.training_s
         self._timing, self._warm_step_s = progress.timing, warm_step_s
         self._keep_draft, self._drafted_at = keep_draft, -math.inf
         self._suspensions = Suspensions()

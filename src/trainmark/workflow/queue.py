@@ -5,7 +5,7 @@ They lie under a token that is new each time, so no output of an earlier invocat
 
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,13 +19,13 @@ from trainmark.launch.images.plan import ImagePlan, image_for, stack_of
 from trainmark.launch.launcher import RunGroup
 from trainmark.machine import slurm
 from trainmark.machine.software import commit
-from trainmark.plan.planner import CellPlan, StudyPlan, plan_wave
+from trainmark.plan.planner import CellPlan, PendingRun, StudyPlan, plan_wave
 from trainmark.records.manifest import write_manifest
 from trainmark.records.record import Launch
 from trainmark.sections import Dataset
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import write_atomically
-from trainmark.spec.run import NO_DATA, RunSpec
+from trainmark.spec.run import NO_DATA
 from trainmark.spec.secrets import aliases_in
 from trainmark.study.config import Config, Network
 from trainmark.study.study import Study
@@ -59,40 +59,22 @@ class Queue:
     def jobs(self) -> Iterator[Job]:
         return (job for group in self.groups.values() for job in group.jobs)
 
-    def add_wave(self, planned: StudyPlan, number: int, in_flight: dict[str, str] = {}) -> Wave:  # noqa: B006
+    def add_wave(self, planned: StudyPlan, number: int, in_flight: Mapping[str, str] = {}) -> Wave:
         """`in_flight` has the SLURM job that is already measuring a run, by the run's folder."""
         study = planned.study
         of_cell = {id(c): self._group_of(study, c) for c in planned.cells if c.repeats}
-        together: dict[object, list[RunGroup]] = {}
+        groups: dict[object, RunGroup] = {}
         for run in planned.pending():
-            [first] = (group := of_cell[id(run.cell)]).jobs
-            job = replace(
-                first,
-                spec=replace(first.spec, repeat=run.repeat),
-                run_dir=f"{first.run_dir}-{run.repeat}",
-                trace=first.trace and run.repeat == 0,
-                measure_ceiling=run.measure_ceiling,
-                supersedes=run.supersedes,
-            )
-            earlier, shape = in_flight.get(job.run_dir), job.spec.shape
-            in_a_round = not earlier and study.settings.interleave and _may_take_turns(job.spec)
-            hardware = in_a_round and (
-                run.repeat,
-                shape.kind,
-                shape.gpu_model,
-                str(group.resources),
-            )
-            alone = RunGroup([job], group.inputs, group.resources, group.wait_s, earlier)
-            together.setdefault(earlier or hardware or job.run_dir, []).append(alone)
-        wave = {}
-        for first_group, *others in together.values():
-            jobs = [job for each in (first_group, *others) for job in each.jobs]
-            inputs = dict.fromkeys(path for each in (first_group, *others) for path in each.inputs)
-            name = _name_of(jobs[:1] if first_group.earlier_job else jobs, study, number)
-            merged = others and replace(first_group, jobs=jobs, inputs=list(inputs))
-            self.groups[name] = merged or first_group
-            wave[name] = [job.run_dir.rpartition(os.sep)[2] for job in jobs]
-        return wave
+            shared = of_cell[id(run.cell)]
+            job = _job_of(run, shared.jobs[0])
+            earlier = in_flight.get(job.run_dir)
+            empty = RunGroup([], [], shared.resources, shared.wait_s, earlier)
+            group = groups.setdefault(earlier or _round_of(job, shared) or job.run_dir, empty)
+            group.jobs.append(job)
+            group.inputs.extend(path for path in shared.inputs if path not in group.inputs)
+        named = {_name_of(group, study, number): group for group in groups.values()}
+        self.groups |= named
+        return {name: [_run_name(job) for job in group.jobs] for name, group in named.items()}
 
     def _group_of(self, study: Study, cell: CellPlan) -> RunGroup:
         """What all runs of a cell share. Its job's folder lacks the repeat."""
@@ -178,22 +160,44 @@ class Queue:
         path.with_name("planner.pickle").write_bytes(pickle.dumps((empty, planner)))
 
 
-def _name_of(jobs: list[Job], study: Study, wave: int) -> str:
+def _job_of(run: PendingRun, of_its_cell: Job) -> Job:
+    return replace(
+        of_its_cell,
+        spec=replace(of_its_cell.spec, repeat=run.repeat),
+        run_dir=f"{of_its_cell.run_dir}-{run.repeat}",
+        trace=of_its_cell.trace and run.repeat == 0,
+        measure_ceiling=run.measure_ceiling,
+        supersedes=run.supersedes,
+    )
+
+
+def _round_of(job: Job, group: RunGroup) -> object | None:
+    """What the runs that take turns with this one share, or None if it runs alone.
+
+    A TPU takes one process at a time, and turns are handed out within one host.
+    """
+    spec, shape = job.spec, job.spec.shape
+    if not job.interleaved or spec.probe or shape.unit or shape.kind == "tpu":
+        return None
+    if shape.nodes > 1 or slurm.outside_allocation():
+        return None
+    return spec.repeat, shape.kind, shape.gpu_model, str(group.resources)
+
+
+def _name_of(group: RunGroup, study: Study, wave: int) -> str:
     """The variant is a cell's other axes that are not at their default, and its hash."""
-    spec, cell = jobs[0].spec, jobs[0].spec.cell
-    if len(jobs) > 1:
-        hardware = min(job.spec.cell.device for job in jobs)
-        return f"rounds/{study.name}/{wave}/{hardware}/{spec.repeat}"
-    key = jobs[0].run_dir.rpartition(os.sep)[2].rpartition("-")[0]
+    job = group.jobs[0]
+    cell, repeat = job.spec.cell, job.spec.repeat
+    if len(group.jobs) > 1 and not group.earlier_job:
+        hardware = min(each.spec.cell.device for each in group.jobs)
+        return f"rounds/{study.name}/{wave}/{hardware}/{repeat}"
+    key = _run_name(job).removesuffix(f"-{repeat}")
     variant = key.removeprefix(f"{cell.network}-{cell.device}-b{cell.batch}-")
-    return f"alone/{study.name}/{cell.network}/{cell.device}/{cell.batch}/{variant}/{spec.repeat}"
+    return f"alone/{study.name}/{cell.network}/{cell.device}/{cell.batch}/{variant}/{repeat}"
 
 
-def _may_take_turns(spec: RunSpec) -> bool:
-    """A TPU takes one process at a time, and turns are handed out within one host."""
-    shape = spec.shape
-    is_here = shape.nodes == 1 and not slurm.outside_allocation()
-    return is_here and shape.kind != "tpu" and not (spec.probe or shape.unit)
+def _run_name(job: Job) -> str:
+    return job.run_dir.rpartition(os.sep)[2]
 
 
 def wave_file(queue: Path, study: str, number: int) -> Path:

@@ -2,7 +2,7 @@
 
 import sys
 
-if any(word.endswith("scripts/train.py") for word in sys.orig_argv):
+if any(word.endswith("scripts/worker.py") for word in sys.orig_argv):
     from trainmark.worker import process, workload
 
     process.start_framework = process.prepare
