@@ -10,7 +10,7 @@ from trainmark.launch.images.plan import image_for
 from trainmark.machine import software
 from trainmark.paths import RunFolder
 from trainmark.plan.planner import Situation, plan_wave
-from trainmark.plan.policies import POLICIES
+from trainmark.plan.policies import fixed_grid
 from trainmark.records.record import Cost, Disturbance, Launch, Machine, Record, Timing
 from trainmark.records.write import store, to_json
 from trainmark.study.load import load_config
@@ -214,5 +214,5 @@ def test_a_run_that_never_settles_is_issued_once_in_an_invocation(here):
     (spec,) = study.specs
     crowded = Record(status="oom", spec=spec, disturbance=Disturbance(other_gpu_processes=1))
     situation = Situation({spec.key: [crowded]})
-    (run,) = plan_wave(study, POLICIES[-1], situation).pending()
-    assert plan_wave(study, POLICIES[-1], replace(situation, issued={run.name})).pending() == []
+    (run,) = plan_wave(study, fixed_grid, situation).pending()
+    assert plan_wave(study, fixed_grid, replace(situation, issued={run.name})).pending() == []

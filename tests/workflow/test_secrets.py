@@ -178,6 +178,7 @@ def test_what_is_made_from_an_earlier_release_s_folder_is_clean(here):
             reason=f"in {here.root} with flag{MARK}" * (status == "failed"),
             machine=Machine(settings=spec.cell.environment),
             launch=Launch(log=f"logs/{spec.key}-0.log"),
+            revision=0,
         )
         (folder := study.folder.runs / spec.key).mkdir(parents=True)
         (folder / "0-a.json").write_text(json.dumps(asdict(record)))

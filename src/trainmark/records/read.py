@@ -15,7 +15,6 @@ from trainmark.records.record import FORMAT, NEWEST_FORMAT, UNFINISHED, Record
 from trainmark.spec.errors import UserError
 
 Stored = TypeVar("Stored")
-_SCORES = ("learning_rate", "loss", "accuracy", "val_loss", "val_accuracy")
 
 
 @dataclass(frozen=True)
@@ -86,9 +85,7 @@ class StoredRecords:
     problems: list[str] = field(default_factory=list)
 
 
-def read_records(
-    folder: StudyFolder, keys: Iterable[str] | None = None, *, with_scores: bool = True
-) -> StoredRecords:
+def read_records(folder: StudyFolder, keys: Iterable[str] | None = None) -> StoredRecords:
     """Every record under runs/, or only those with one of `keys`, superseded or not."""
     on_disk, by_hash = StoredRecords(), keys is not None
     if keys is None:
@@ -103,8 +100,6 @@ def read_records(
                 try:
                     record = read_record(path)
                     found[record.id] = record
-                    for name in () if with_scores else _SCORES:
-                        getattr(record.history, name).clear()
                 except UserError as error:
                     on_disk.problems.append(str(error))
             if found:

@@ -1,6 +1,5 @@
 """Looking at the folders and the host, so that the planner need not. Nothing is written."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from trainmark.launch.images.choice import Choice, choose_runtime
@@ -54,13 +53,9 @@ class StudyPlanner:
         }
         # The keys of probes, and of the batches that they find, follow from the records.
         keys = None if study.seeks_batch else (spec.key for spec in study.specs)
-        records, begun = self._records(keys), _begun(study.folder)
+        records, begun = read_records(study.folder, keys).records, _begun(study.folder)
         drafts = [draft for draft in begun.values() if draft]
         return Situation(records, self.lack, requests, self.set_aside, begun.keys(), drafts=drafts)
-
-    def _records(self, keys: Iterable[str] | None) -> dict[str, list[Record]]:
-        """A fixed grid needs no scores, and ten thousand runs have millions of them."""
-        return read_records(self.study.folder, keys, with_scores=not self.has_one_wave).records
 
     def lack(self, spec: RunSpec) -> str | None:
         device, here = self.study.devices[spec.cell.device], self.hardware

@@ -33,7 +33,7 @@ class Csv(NamedTuple):
     rows: list[list[Value]]
 
     def write(self, path: Path) -> None:
-        write_atomically(path, "".join(map(csv_line, [self.header, *self.rows])))
+        write_atomically(path, csv_line(self.header) + "".join(map(csv_line, self.rows)))
 
 
 def axis_columns(of: CellRuns) -> Columns:
