@@ -20,6 +20,8 @@ SHORTEST_WINDOW_S, LONGEST_WINDOW_S = 0.25, 5.0
 WINDOWS_A_RUN = 400
 # The shorter the turns, the more of the machine's drift falls on all runs alike.
 SHORTEST_TURN_S, FEWEST_STEPS_A_TURN = 0.05, 3
+# Quick steps take longer to regain their pace, and a window's own call would show in them.
+QUICK_STEP_S, SHORTEST_QUICK_TURN_S = 0.005, 0.25
 # An accelerator drifts little. Its turns are as long as windows, and outlast its sensors' lag.
 SHORTEST_ACCELERATOR_TURN_S = 1.0
 LEAD_SHARE = 0.2  # of a turn's steps, which warm the caches again and are not timed
@@ -54,8 +56,10 @@ class Pacer:
         if not self._job.interleaved:
             self.steps = math.ceil(seconds(SHORTEST_WINDOW_S) / step_s)
             return
-        on_cpu = self._job.spec.shape.kind == "cpu"
-        turn_s = seconds(SHORTEST_TURN_S if on_cpu else SHORTEST_ACCELERATOR_TURN_S)
+        if self._job.spec.shape.kind != "cpu":
+            turn_s = seconds(SHORTEST_ACCELERATOR_TURN_S)
+        else:
+            turn_s = seconds(SHORTEST_QUICK_TURN_S if step_s < QUICK_STEP_S else SHORTEST_TURN_S)
         # The lead has to use up the input that was read ahead while the run waited.
         to_drain = min(self._workload.steps_ahead / LEAD_SHARE, LONGEST_WINDOW_S / step_s)
         self.steps = max(FEWEST_STEPS_A_TURN, round(turn_s / step_s), math.ceil(to_drain))
