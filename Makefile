@@ -41,7 +41,7 @@ setup: $(BIN)/uv
 		$(TENSORFLOW) $(addprefix --extra ,$(EXTRAS)) $(addprefix --group ,$(GROUPS))
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not cluster" $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile -m "not slow and not cluster" $(ARGS)
 
 test-slow bench: EXTRAS += jax torch
 test-slow bench: GROUPS := trainers
