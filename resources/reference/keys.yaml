@@ -99,6 +99,11 @@ Network:
   command: "[Your own training script](../docs/scripts.md), with placeholders."
   task: What the network learns.
   pretrained: Starts a library's model from its published weights, and not from random ones.
+  directory: [the working folder, The folder in which a command starts.]
+  environment: With `caller`, a command has the `python`, threads and GPUs of your shell, and is not
+    checked against its profile.
+  commit: [the working tree, "The git commit at which a command runs, unless an axis says."]
+  python: [trainmark's own, "The interpreter that a command's `python` stands for, unless an axis says."]
 
 StudyConfig:
   description: A sentence for the report.
@@ -138,11 +143,18 @@ StudyConfig:
     be within it.
   budget_minutes: The time that the study's runs may take in all.
   search: "[Finds the best cell](../docs/best-setting.md) by this measure."
+  threshold: A slowdown, such as 0.05. Automatic repeats go on until each cell is shown to be
+    beyond it or within it.
+  keep_going: A cell whose run fails is left out of the later rounds, and the workflow does not fail.
+  audit: Starts each command twice more, to [compare its first steps](../docs/scripts.md#the-audit).
+  patience_seconds:
+    - "`stall_seconds`"
+    - A command is stopped if it is idle for this long, or trains for this long with no update.
 
 Selector:
   network: [required, The name of a network of yours or a built-in one.]
   device: [required, The name of a profile. `all` stands for every profile that has no `each`.]
-  batch: [required, "The global batch, which the replicas share. `max` finds the largest that trains."]
+  batch: ["required, except for commands", "The global batch, which the replicas share. `max` finds the largest that trains."]
   framework: ["`tensorflow`", A network that only PyTorch can train has `torch` by default.]
   precision: ["`float32`", The type of the arithmetic.]
   jit: ["`false`", "Compiles the step with XLA or `torch.compile`. It is always true under JAX and on TPUs."]

@@ -10,6 +10,7 @@ from trainmark import __version__
 from trainmark.machine.locks import host_lock
 from trainmark.paths import StudyFolder
 from trainmark.study.arguments import split_config
+from trainmark.tools.bench.command import commands as bench
 from trainmark.tools.compare.command import commands as compare
 from trainmark.tools.conventions import AsJson, plain_errors
 from trainmark.tools.fleet.command import commands as fleet
@@ -18,7 +19,7 @@ from trainmark.tools.imports.command import commands as imports
 from trainmark.tools.reproduce.command import commands as reproduce
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for tool in (compare, imports, history, fleet, reproduce):
+for tool in (bench, compare, imports, history, fleet, reproduce):
     app.add_typer(tool)
 
 

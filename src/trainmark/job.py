@@ -34,6 +34,12 @@ class Job:
     workdir: str | None = None  # from which the source's relative paths start
     interleaved: bool = False  # its windows are cut as turns, even if it runs alone
     takes_turns: bool = False  # with other runs, as its launcher has arranged
+    starts_early: bool = False  # a command that is known to fit beside those runs
+    is_audited: bool = True  # of a command
+    patience_s: float | None = None  # with a command that is idle, or never updates
+    # Those that Snakemake or the launcher changes, as the caller had them. None was not set.
+    callers_variables: dict[str, str | None] = field(default_factory=dict)
+    stall_s: float = 1800.0
     least_timed_s: float | None = None  # a shorter training is followed by more timed steps
 
     # Only the launcher reads the rest.
@@ -42,7 +48,7 @@ class Job:
     image: str | None = None  # the file that describes a built image or environment
     python: str | None = None  # the user's own, which runs the worker on the host
     network: dict[str, Any] = field(default_factory=dict)  # the config's keys that name its files
-    stall_s: float = 1800.0
+    may_fail: bool = False  # without failing the workflow
     cpus: int | None = None  # that the profile asks for by number
     is_submitted: bool = False  # to SLURM, by trainmark
     takes_every_gpu: bool = False  # of its nodes, as the cluster does not hand GPUs out

@@ -1,17 +1,17 @@
-"""`timed`: the one line that lets trainmark measure a training script."""
+"""`timed`: the one line that marks the steps of a loop whose updates trainmark cannot see."""
 
 import os
 from typing import TypeVar, cast
-
-from trainmark.spec.world import STOPWATCH
 
 Loader = TypeVar("Loader")
 
 
 def timed(loader: Loader) -> Loader:
-    """Wrap the training loader, or a transformers Trainer. Outside trainmark it is given back."""
-    if STOPWATCH not in os.environ:
+    """Wrap the training loader. Outside trainmark it is given back."""
+    if "TRAINMARK_WATCH" not in os.environ:
         return loader
-    from trainmark.worker.external.stopwatch import watched
+    from trainmark.watcher.batches import watched
+    from trainmark.watcher.start import start
 
+    start()
     return cast(Loader, watched(loader))

@@ -66,7 +66,7 @@ def left_out(summary: Summary) -> list[str]:
     workloads = {of.runs[0].record.spec.workload for of in measured}
     if "external" in workloads:
         sentences.append(
-            "The timings of a command cover its own loop around `timed`, with its input pipeline."
+            "The timings of a command cover its own loop and input pipeline, without evaluation."
         )
     if workloads - {"external"}:
         sentences.append(

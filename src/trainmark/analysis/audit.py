@@ -2,12 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
+from trainmark.analysis.audit_verdict import Audit
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
+from trainmark.analysis.script_audit import audit_script
+from trainmark.records.first_steps import FirstSteps
 from trainmark.records.record import Drift, Fingerprint, Replay
 
 
@@ -39,12 +42,6 @@ REPLAY_FACTOR = 10
 REPLAY_FLOOR = Drift(loss=1e-3, metric=0.02, updates=0.02)
 
 
-@dataclass(frozen=True)
-class Audit:
-    verdict: Literal["agrees", "disagrees", "unknown"]
-    detail: str
-
-
 class Gap(NamedTuple):
     what: str
     size: float
@@ -62,8 +59,53 @@ def audit_cells(cells: list[CellRuns]) -> dict[CellRuns, Audit]:
     }
 
 
+def audit_commands(
+    cells: list[CellRuns], baselines: Mapping[CellRuns, CellRuns | None]
+) -> dict[CellRuns, Audit]:
+    """Each against its baseline, or with none against the first cell of its network and batch."""
+    rows = [row for row in cells if row.counted and row.counted[0].record.watched]
+    firsts = grouped(((row.cell.network, row.cell.batch), row) for row in rows if _first_steps(row))
+    audits, against = {}, defaultdict(list)
+    for row in rows:
+        other = baselines[row] or next(iter(firsts[row.cell.network, row.cell.batch]), row)
+        if other is not row:
+            audits[row] = _audit_command(
+                row, other, "the baseline" if baselines[row] else other.name
+            )
+            against[other].append(audits[row].verdict)
+    for row in (row for row in rows if row not in audits):
+        if "agrees" in against[row]:
+            audits[row] = Audit("agrees", "It is the reference, and another agrees with it.")
+        else:
+            audits[row] = Audit(
+                "unknown",
+                _why_unaudited(row) or "It is the reference, and no other agrees with it.",
+            )
+    return audits
+
+
+def _audit_command(row: CellRuns, other: CellRuns, name: str) -> Audit:
+    if why := _why_unaudited(row):
+        return Audit("unknown", why)
+    if why := _why_unaudited(other):
+        return Audit("unknown", f"There is nothing to compare it with, as for {name}: {why}")
+    return audit_script(_first_steps(row), _first_steps(other), name)
+
+
+def _first_steps(row: CellRuns) -> list[FirstSteps]:
+    watched = (run.record.watched for run in row.runs)
+    return next((each.first_steps for each in watched if each and len(each.first_steps) == 2), [])
+
+
+def _why_unaudited(row: CellRuns) -> str:
+    reasons = (run.record.watched.unaudited for run in row.runs if run.record.watched)
+    return "" if _first_steps(row) else next(filter(None, reasons), "It was not audited.")
+
+
 def audit_against(new: CellRuns, old: CellRuns, name: str) -> Audit:
     """One cell in two folders. Its code may have changed, as long as it computes the same."""
+    if any(run.record.watched for run in new.counted):
+        return _audit_command(new, old, name)
     theirs = dict(_steps(old))
     mine = dict(_steps(new))
     found = [_judge(new, mine[step], old, theirs[step], name) for step in mine if step in theirs]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from statistics import median
 
-from trainmark.analysis.audit import Audit
+from trainmark.analysis.audit_verdict import Audit
 from trainmark.analysis.evidence import differences, software_of
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns
@@ -39,8 +39,15 @@ class Caution:
         return f"{self.finding} {self.advice}".strip()
 
 
-def cautions_for(row: CellRuns, repeats: int, budget_minutes: float | None = None) -> list[Caution]:
-    found = [*_about_the_records(row), *_about_the_machine(row), *_about_the_steps(row)]
+def cautions_for(
+    row: CellRuns,
+    repeats: int,
+    budget_minutes: float | None = None,
+    *,
+    about_the_steps: bool = True,
+) -> list[Caution]:
+    found = [*_about_the_records(row), *_about_the_machine(row)]
+    found += _about_the_steps(row) if about_the_steps else ()
     done = len({run.record.spec.repeat for run in row.runs})
     if row.status == "ok" and not row.imported and done < repeats:
         advice = "Run the same command again to finish the study."

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from trainmark.analysis.load import CellRuns
-from trainmark.spec.cell import AXES, LARGEST, always_compiles, as_typed, axes_of
+from trainmark.spec.cell import AXES, COUNTED, LARGEST, always_compiles, as_typed, axes_of
 
 _AXIS_NAMES = {"batch": "Batch size", "jit": "JIT", "rnn_kernel": "RNN kernel"}
 _AXIS_NAMES |= {"accumulate": "Micro-batches", "compile_mode": "Compile mode"}
@@ -36,7 +36,8 @@ class Labels:
         self._chosen = {key: one_line(label) for key, label in chosen.items() if label.strip()}
         self.varying = varying_axes(cells)
         # What names a cell in this study.
-        self.axes = list(dict.fromkeys([*AXES[:3], *self.varying]))
+        is_counted = bool(cells) and all(row.cell.batch == COUNTED for row in cells)
+        self.axes = list(dict.fromkeys([*AXES[: 3 - is_counted], *self.varying]))
 
     def axis(self, axis: str) -> str:
         plain = one_line(axis.partition(".")[2]) or _AXIS_NAMES.get(axis) or axis.capitalize()
@@ -63,7 +64,7 @@ class Labels:
             self.value(row, axis)
             if as_typed(row.cell.value(axis)) in self._chosen
             else f"{self.axis(axis)} {self.value(row, axis)}"
-            if "." in axis
+            if axis not in AXES
             else _PHRASES.get(axis, "{}").format(self.value(row, axis))
             for axis in axes
         )

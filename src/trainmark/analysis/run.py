@@ -30,6 +30,7 @@ class Run:
     step_ms_median: float | None = None  # the median window
     metric: float | None = None  # at the end; it is the accuracy too, unless less of it is better
     tokens_per_s: float | None = None
+    samples_per_step: float | None = None
 
     @cached_property
     def evidence(self) -> dict[str, str]:
@@ -69,7 +70,8 @@ def measure(record: Record, target_accuracy: float | Target | None = None) -> Ru
     windows, epochs = window_step_s(record), _whole_epochs_s(record)
     timed_s, timed_steps = _total(record.timing.window_s), _total(record.timing.window_steps)
     step_s = positive(timed_s / timed_steps) if timed_s and timed_steps else None
-    batch = positive(record.spec.cell.batch)
+    batch = _counted(record, record.timing.window_samples) or positive(record.spec.cell.batch)
+    tokens = _counted(record, record.timing.window_tokens) or (batch and (cost.tokens or 0) * batch)
     steps = _total(history.steps) or timed_steps
     target_epoch = _first_epoch_at(record, target)
     has_target = target is not None and bool(known(history.val_accuracy))
@@ -87,15 +89,20 @@ def measure(record: Record, target_accuracy: float | Target | None = None) -> Ru
         loss=_last_logged(record, history.val_loss),
         accuracy=None if is_error else metric,
         metric=metric,
-        tokens_per_s=step_s
-        and batch
-        and (tokens := positive(cost.tokens))
-        and tokens * batch / step_s,
+        tokens_per_s=positive(tokens / step_s) if step_s and tokens else None,
+        samples_per_step=step_s and batch,
         step_ms_median=step_s and 1000 * median(windows),
         time_to_target_s=_total(history.epoch_s[:target_epoch]) if target_epoch else None,
         reached_target=target_epoch is not None if has_target else None,
         peak_memory_mb=positive(cost.host_memory_mb if on_cpu else cost.device_memory_mb),
     )
+
+
+def _counted(record: Record, column: list[float | None]) -> float | None:
+    """For each step, in the windows in which it could be counted."""
+    windows = zip(column, record.timing.window_steps, strict=False)
+    pairs = [(count, steps) for count, steps in windows if count and positive(steps)]
+    return positive(sum(n for n, _ in pairs) / sum(n for _, n in pairs)) if pairs else None
 
 
 def window_step_s(record: Record) -> list[float]:

@@ -27,7 +27,7 @@ from trainmark.analysis.speedup import (
 from trainmark.analysis.summary import Summary
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import UNFINISHED
-from trainmark.spec.cell import Cell, Level
+from trainmark.spec.cell import AXES, Cell, Level
 from trainmark.spec.errors import counted
 from trainmark.stats import race, sequential
 from trainmark.stats.intervals import ERROR, Estimate, geometric_mean
@@ -214,7 +214,7 @@ def winning_yaml(summary: Summary) -> str:
 def grid_yaml(cell: Cell, summary: Summary) -> str:
     defaults = Cell("", "", 0).levels
     stated = {
-        axis: _as_written(level) if "." in axis else level
+        axis: _as_written(level) if axis not in AXES else level
         for axis, level in cell.levels.items()
         if axis in summary.labels.axes or axis not in defaults or level != defaults[axis]
     }

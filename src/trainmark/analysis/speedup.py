@@ -81,6 +81,10 @@ def throughput(run: Run) -> float | None:
     return run.samples_per_s
 
 
+def step_rate(run: Run) -> float | None:
+    return run.step_ms and 1000 / run.step_ms
+
+
 def epoch_rate(run: Run) -> float | None:
     return run.epoch_s and 1 / run.epoch_s
 
@@ -101,10 +105,14 @@ def speedup(row: CellRuns, over: CellRuns, rate: Rate | None = None) -> Speedup 
     notes = []
     if rate is None:
         timed = all(known(map(throughput, side.counted)) for side in (row, over))
-        if not timed and not _same_epochs(row, over):
+        if timed:
+            rate = throughput
+        elif all(known(map(step_rate, side.counted)) for side in (row, over)):
+            rate, notes = step_rate, ["from step times, as the samples could not be counted"]
+        elif _same_epochs(row, over):
+            rate, notes = epoch_rate, ["from epoch times"]
+        else:
             return None
-        rate = throughput if timed else epoch_rate
-        notes = [] if timed else ["from epoch times"]
     tops, bottoms = ([run for run in side.counted if rate(run)] for side in (row, over))
     if not tops or not bottoms:
         return None

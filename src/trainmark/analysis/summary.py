@@ -7,7 +7,8 @@ from functools import cached_property
 from statistics import fmean, median
 from typing import NamedTuple
 
-from trainmark.analysis.audit import Audit, audit_cells
+from trainmark.analysis.audit import audit_cells, audit_commands
+from trainmark.analysis.audit_verdict import Audit
 from trainmark.analysis.cautions import (
     Caution,
     accuracy_target_of_an_error,
@@ -81,6 +82,7 @@ class Row:
     mfu: float | None = None
     input_wait_share: Estimate | None = None
     resolution: float | None = None
+    samples_per_step: float | None = None
     unlike: str = ""  # why it has no speed-up, if its baseline was timed in another way
 
     @property
@@ -137,6 +139,7 @@ def summarise(results: Results) -> Summary:
     manifest, cells = results.manifest, results.cells
     audits = audit_cells(cells)
     verdicts = Verdicts(cells, manifest)
+    audits |= audit_commands(cells, verdicts.baselines)
     scaling = scaling_efficiencies(cells)
     ceilings = _ceilings(results.stored)
     pace = Pace(run.record for of in cells if manifest.auto_repeats for run in of.runs)
@@ -226,6 +229,9 @@ def _row(
             *unsettled(of, compared, manifest, pace),
         ],
         resolution=verdicts.resolution,
+        samples_per_step=fmean(fed)
+        if (fed := known(run.samples_per_step for run in runs))
+        else None,
         unlike=unlike,
     )
 

@@ -112,10 +112,12 @@ class Watchdog:
 
 
 def _may_be_for_rivals(record: Record, outcome: Outcome) -> bool:
-    """Memory may have run out, or a GPU may admit only one process."""
+    """Memory may have run out, a GPU may admit only one process, or a port may be taken."""
     was_killed = Ending(outcome.exit_status).signal == signal.SIGKILL
     on_gpu = record.spec.shape.kind == "gpu"
-    return record.status == "oom" or (record.status == "failed" and (was_killed or on_gpu))
+    signs = ("ddress already in use", "script was killed by signal 9")
+    is_suspect = was_killed or on_gpu or any(sign in record.reason for sign in signs)
+    return record.status == "oom" or (record.status == "failed" and is_suspect)
 
 
 def _launch_facts(job: Job, allocation: slurm.Allocation | None) -> Launch:

@@ -18,7 +18,8 @@ from trainmark.launch.process import Supervisor, supervising
 from trainmark.launch.store import announce, final_record, recover_draft, store_outcome
 from trainmark.machine import slurm
 from trainmark.machine.locks import host_lock
-from trainmark.records.record import UNFINISHED
+from trainmark.records.read import has_other_code, read_runs
+from trainmark.records.record import UNFINISHED, Record
 from trainmark.spec.errors import UserError
 
 STOPPED = 130
@@ -72,8 +73,14 @@ def _measure(jobs: list[Job], threads: int, supervisor: Supervisor) -> dict[str,
         while not must_stop() and len(group := that_fit(waiting)) > 1:
             for job in group:
                 _check_unedited(job)
+            early = _have_fitted_together(group)
             attempts = [
-                Attempt(replace(job, takes_turns=True), threads, supervisor, len(group) - 1)
+                Attempt(
+                    replace(job, takes_turns=True, starts_early=early),
+                    threads,
+                    supervisor,
+                    len(group) - 1,
+                )
                 for job in group
             ]
             take_turns(attempts, supervisor)
@@ -84,6 +91,22 @@ def _measure(jobs: list[Job], threads: int, supervisor: Supervisor) -> dict[str,
             _check_unedited(job)
             results[job.run_dir] = Attempt(job, threads, supervisor).finish()
     return results
+
+
+def _have_fitted_together(jobs: list[Job]) -> bool:
+    """Then commands start side by side, as most of a short round goes into importing."""
+    if not all(job.spec.network.command for job in jobs):
+        return False
+    turns = [
+        {each.launch.turns for each in _earlier_runs(job) if each.status == "ok"} for job in jobs
+    ]
+    return bool(set.intersection(*turns) - {None})
+
+
+def _earlier_runs(job: Job) -> list[Record]:
+    """Of its cell, in this invocation."""
+    stored = read_runs(job.study, job.spec.key)
+    return [record for record in stored if record.launch.invocation == job.launch.invocation]
 
 
 def _is_measured(job: Job) -> bool:
@@ -104,7 +127,10 @@ def _check_unedited(job: Job) -> None:
     from trainmark.study.networks import identified
 
     network = Network(**job.network)
-    if identified("", network, Path()).spec.digest != job.spec.network.digest:
+    is_edited = identified("", network, Path()).spec.digest != job.spec.network.digest
+    for record in _earlier_runs(job)[:1] if network.command else ():
+        is_edited |= has_other_code(record, Path(job.workdir or ""))
+    if is_edited:
         raise UserError(
             f"{job.title}: {network.source or network.command} was edited after this run was "
             "planned. Run the same command again to measure the new code."

@@ -14,6 +14,7 @@ from typing import IO, Any, Literal
 
 from trainmark.launch.log import FilteredLog
 from trainmark.launch.runtimes.task import Image, Runtime, Task
+from trainmark.machine import family
 from trainmark.machine.limits import oom_kills
 from trainmark.machine.programs import die_with_parent
 
@@ -227,6 +228,8 @@ class _Guard:
 
 
 def _clear_away(runtime: Runtime, task: Task, pid: int) -> None:
+    if task.inherits_all:  # a user's script, whose processes may have left the group
+        family.kill(lambda: family.of_task(str(task.scratch)))
     if pid:
         runtime.signal(task, pid, signal.SIGKILL)
     runtime.clean_up(task)

@@ -34,7 +34,7 @@ def final_record(job: Job) -> Record | None:
 def announce(job: Job, record: Record) -> int:
     """Returns the exit status. One broken unit of a fleet must not keep the others waiting."""
     emit(Ended(job.run_dir, job.title, str(job.log), record.status, record.reason))
-    return int(record.status in UNFINISHED and not record.spec.shape.unit)
+    return int(record.status in UNFINISHED and not (record.spec.shape.unit or job.may_fail))
 
 
 def whole_draft(job: Job) -> Record | None:
@@ -111,7 +111,11 @@ def _last_words(log: Path) -> str:
     with suppress(OSError), log.open(errors="replace") as stream:
         lines = [line.strip() for line in deque(stream, maxlen=50)]
         attempt = takewhile(lambda line: not line.startswith("--- attempt"), reversed(lines))
-        own = [line for line in attempt if not line.startswith(("failed: ", "Compiled in "))]
+        own = [
+            line
+            for line in attempt
+            if not line.startswith(("failed: ", "timeout: ", "Compiled in ", "Warmed up in "))
+        ]
         if said := [line[:200] for line in own if line.strip("^~=- ")][:_LAST_LINES]:
             return f"Its log ends: {' | '.join(reversed(said))}"
     return ""

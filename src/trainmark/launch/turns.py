@@ -126,6 +126,8 @@ def _audit(members: list[Member], most_bytes: float) -> None:
     kinds = {(member.spec.cell.framework, member.spec.shape.kind) for member in members}
     room = int(_free_bytes() / (_HEADROOM * max(most_bytes, _IDLE_CPU_BYTES)))
     at_once = max(1, min(room, _MOST_AUDITS)) if kinds == {("tensorflow", "cpu")} else 1
+    if all(member.spec.network.command for member in members):
+        at_once = min(len(members), _MOST_AUDITS)  # they have all been alive together
     going = deque[Member]()
     for member in members:
         if len(going) == at_once:

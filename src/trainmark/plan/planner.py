@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -16,11 +16,12 @@ from trainmark.plan.largest_batch import sized
 from trainmark.plan.policies import Policy
 from trainmark.records.faults import Code, fault_of
 from trainmark.records.manifest import Manifest
-from trainmark.records.read import current
+from trainmark.records.read import current, has_other_files
 from trainmark.records.record import REVISION, UNFINISHED, Record
 from trainmark.records.timing_method import is_timed_as_asked, timed_as
 from trainmark.spec.cell import LARGEST
 from trainmark.spec.errors import counted
+from trainmark.spec.files import stamp_of
 from trainmark.spec.run import RunSpec
 from trainmark.study.config import Device
 from trainmark.study.sources import names_in
@@ -72,9 +73,14 @@ class CellState:
         self.records = situation.records.get(spec.key, [])
         self.refusal = study.refusal(spec)
         self.lack = None if self.refusal else situation.lack(spec)
+        self._stamp_of = cache(stamp_of)
         self.settled: list[Record] = []
         self.again: dict[int, str] = {}  # by repeat, why its record does not settle it
+        self.has_failed = False  # in this invocation, in a study that goes on without it
         for record in current(self.records):
+            is_issued = f"{spec.key}-{record.spec.repeat}" in situation.issued
+            if study.settings.keep_going and is_issued and record.status in UNFINISHED:
+                self.has_failed, self.refusal = True, record.reason
             if reason := self._why_again(record):
                 self.again.setdefault(record.spec.repeat, reason)
                 continue
@@ -108,6 +114,9 @@ class CellState:
             fault := fault_of(replace(record, spec=self.spec), self._code)
         ):
             return fault
+        directory = self.study.directories.get(self.spec.cell.network)
+        if directory and has_other_files(record, directory, self._stamp_of):
+            return "A file that the script reads has been edited."
         settings = self.study.settings
         least_s = settings.timed_seconds if self.spec.can_be_timed_further else None
         if self.spec.probe or is_timed_as_asked(record, settings.interleave, least_s):
@@ -205,6 +214,8 @@ def plan_wave(study: Study, policy: Policy, situation: Situation) -> StudyPlan:
     """Probes come first and alone, so that every round holds all of its cells."""
     study, states, seen = _with_batches(study, situation)
     able = [each for each in states if each.refusal is None and not each.lack]
+    if any(each.has_failed for each in states) and not _can_compare(study, able):
+        able = []
     if budget := study.settings.budget_minutes:
         study = replace(study, seconds_left=60 * budget - _spent_s(seen, situation))
     if not (wave := [each.spec for each in able if each.spec.probe]) and able:
@@ -221,6 +232,12 @@ def plan_wave(study: Study, policy: Policy, situation: Situation) -> StudyPlan:
         for each in states
     ]
     return StudyPlan(study, plans)
+
+
+def _can_compare(study: Study, able: list[CellState]) -> bool:
+    baseline = study.baseline.items()
+    kinds = {all(each.spec.cell.value(axis) == v for axis, v in baseline) for each in able}
+    return not baseline or len(kinds) == 2
 
 
 def _with_batches(

@@ -9,7 +9,14 @@ from dataclasses import replace
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.load import CellRuns, rows_of
 from trainmark.analysis.run import known, measure
-from trainmark.analysis.speedup import NO_COMMON_ROUND, Wanted, baseline_rows, paired_runs
+from trainmark.analysis.speedup import (
+    NO_COMMON_ROUND,
+    Wanted,
+    baseline_rows,
+    paired_runs,
+    step_rate,
+    throughput,
+)
 from trainmark.analysis.spending import Pace
 from trainmark.records.manifest import Manifest
 from trainmark.records.record import Record
@@ -64,6 +71,8 @@ def wanted_runs(
             over, count = row, _more_of_its_own(row, None if manifest.baseline else resolution)
         elif gain and NO_COMMON_ROUND not in gain.notes:
             count = sequential.more_rounds_for(gain.ratio, resolution)
+            if manifest.threshold and not gain.ratio.excludes(1 / (1 + manifest.threshold)):
+                count = sequential.more_rounds(gain.ratio.n, is_settled=False)
         else:
             count = sequential.FIRST_LOOK
         wanted += paired_runs({of.key: taken.get(of.key, ()) for of in (row, over)}, count)
@@ -71,7 +80,7 @@ def wanted_runs(
 
 
 def _rates(row: CellRuns) -> list[float]:
-    return known(run.samples_per_s for run in row.runs if run.record.status == "ok")
+    return known(throughput(run) or step_rate(run) for run in row.runs if run.record.status == "ok")
 
 
 def _mostly_trains(row: CellRuns) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from trainmark.data import datasets
 from trainmark.paths import StudyFolder
 from trainmark.sections import Dataset, Synthetic
+from trainmark.spec.cell import COUNTED
 from trainmark.spec.run import NO_DATA, DataSpec, RunSpec, Training
 from trainmark.study.config import Device
 from trainmark.study.study import Study
@@ -27,6 +28,7 @@ def rehearsal_of(study: Study, cache: Path) -> Study:
     unit = math.lcm(BATCH_UNIT, *splits)
     batches = {size: unit * rank for rank, size in enumerate(sizes, start=1)}
     largest = max(batches.values())
+    batches[COUNTED] = COUNTED
     any_size = not any(spec.network.digest or spec.network.is_the_users for spec in study.specs)
     entries: dict[str, Dataset | None] = {}
     data: dict[DataSpec, DataSpec] = {NO_DATA: NO_DATA}

@@ -12,7 +12,8 @@ from trainmark.data import datasets
 from trainmark.paths import StudyFolder
 from trainmark.plan.rehearsal import rehearsal_of
 from trainmark.sections import Dataset
-from trainmark.spec.cell import AXES, DOTTED, LARGEST, Cell, as_level
+from trainmark.spec.cell import AXES, COUNTED, DOTTED, LARGEST, OF_COMMANDS, Cell, as_level
+from trainmark.spec.commands import placeholders
 from trainmark.spec.errors import UserError
 from trainmark.spec.metrics import direction_of
 from trainmark.spec.run import (
@@ -75,6 +76,9 @@ def _resolve(name: str, config: Config, cache: Path) -> Study:
     @functools.cache
     def varied(name: str, dotted: tuple[tuple[str, str], ...]) -> tuple[Training, NetworkSpec]:
         spec, written = networks[name].spec, _written_values(settings, dotted)
+        if own := {axis: json.loads(text) for axis, text in dotted if axis in OF_COMMANDS}:
+            with _within(f"network '{name}'"):
+                spec = identified(name, config.networks[name].model_copy(update=own), cache).spec
         return _training(settings, written["optimizer"]), replace(
             spec, args=spec.args | written["args"]
         )
@@ -101,6 +105,7 @@ def _resolve(name: str, config: Config, cache: Path) -> Study:
         datasets=entries,
         sources={name: found.source for name, found in networks.items() if found.source},
         files={name: found.files for name, found in networks.items() if name in config.networks},
+        directories={name: found.directory for name, found in networks.items() if found.directory},
     )
 
 
@@ -109,7 +114,7 @@ def _written_values(
 ) -> dict[str, dict[str, Any]]:
     """By kind of dotted axis. A cell holds a list or a mapping only as text."""
     written: dict[str, dict[str, Any]] = {kind: {} for kind in DOTTED}
-    for axis, text in dotted:
+    for axis, text in (pair for pair in dotted if pair[0] not in OF_COMMANDS):
         kind, _, key = axis.partition(".")
         values = settings.grid.dotted[axis]
         written[kind][key] = next(v for v in values if json.dumps(as_level(v)) == text)
@@ -189,10 +194,21 @@ def check_network(
         raise UserError("it has no dataset, and so no epochs. Give the study steps or seconds.")
     if network.command:
         own = (axis for axis in settings.grid.dotted if axis.startswith("optimizer."))
-        if axis := next(own, None):
-            raise UserError(f"a command has its own optimizer. Use an `args.` axis for {axis}.")
+        if first := next(own, None):
+            raise UserError(f"a command has its own optimizer. Use an `args.` axis for {first}.")
         varied = [axis for axis in AXES[2:] if len({cell.value(axis) for cell in cells}) > 1]
         check_placeholders(network.command, [*network.args, *axes], varied)
+    is_told = placeholders(network.command) & {"batch", "replica_batch"} - {*network.args, *axes}
+    if cells[0].batch == COUNTED and (is_told or not network.command):
+        raise UserError(
+            "grid.batch: it has no values. Add one, which only a command can do without."
+        )
+    if not network.command and (
+        axis := next((a for a in OF_COMMANDS if a in settings.grid.dotted), None)
+    ):
+        raise UserError(
+            f"only a command has a {axis}. Remove that axis, or give it a study of its own."
+        )
     if network.saved and axes:
         raise UserError(f"a saved model takes no arguments. Remove args.{axes[0]} from the grid.")
     if network.task != "classification" and len(data.input_shape) != 1:
@@ -206,7 +222,7 @@ def check_network(
 
 def check_batch(spec: RunSpec) -> None:
     cell, data, replicas = spec.cell, spec.data, spec.shape.total_replicas or 1
-    if (batch := cell.batch) == LARGEST or spec.workload == "all-reduce":
+    if (batch := cell.batch) in (LARGEST, COUNTED) or spec.workload == "all-reduce":
         return
     if data != NO_DATA and batch > data.train_samples:
         raise UserError(

@@ -82,7 +82,7 @@ class Places:
 def write_recipe(study: Study, config: Config) -> None:
     """It follows study.json, so it describes the cells that the tables show."""
     folder, needs = RecipeFolder(study.folder), _needs(study, config)
-    places = Places(needs, _import_roots(study, config))
+    places = Places(needs, [*_import_roots(study, config), *study.directories.values()])
     files, notes = {}, list[str]()
     # A password such as `synthetic` must not spoil the config.
     secrets = Secrets(frozenset(secrets_of(config).distinctive))

@@ -115,7 +115,12 @@ def _missed_the_gpus_links(record: Record, _: Code) -> bool:
     return spec.shape.kind == "gpu" and (was_small or (transport == "nccl Socket" and in_an_image))
 
 
+def _is_a_command(record: Record, _: Code) -> bool:
+    return bool(record.spec.network.command)
+
+
 FAULTS = (
+    Fault(1, "timed this script's requests for batches, and not its updates", _is_a_command),
     Fault(1, "could not use all of the links between these GPUs", _missed_the_gpus_links),
     Fault(1, "counted the cost of taking turns as this run's", _took_costly_turns),
     Fault(1, "may have trained this module otherwise than its author would", _is_a_users_module),

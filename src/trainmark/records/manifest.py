@@ -57,6 +57,7 @@ class Manifest:
     resolution: float | None = None  # None if the study has no use for one, and states none
     budget_minutes: float | None = None
     search: Literal["throughput", "time_to_target", "cost"] | None = None
+    threshold: float | None = None  # the slowdown that automatic repeats must show or rule out
 
     @property
     def is_sequential(self) -> bool:

@@ -2,17 +2,20 @@
 
 import gc
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from trainmark.paths import RunFolder, StudyFolder
-from trainmark.records.record import FORMAT, NEWEST_FORMAT, UNFINISHED, Record
+from trainmark.records.record import FORMAT, NEWEST_FORMAT, UNFINISHED, Record, now
+from trainmark.spec.cell import COUNTED
 from trainmark.spec.errors import UserError
+from trainmark.spec.files import joint_digest, stamp_of
 
 Stored = TypeVar("Stored")
 
@@ -64,10 +67,14 @@ def read_record(path: Path | str) -> Record:
 
 def _inconsistency(record: Record) -> str | None:
     timing = record.timing
-    if record.spec.cell.batch < 1:
+    if record.spec.cell.batch < 1 and not (
+        record.spec.cell.batch == COUNTED and record.spec.network.command
+    ):
         return "its batch is not positive"
     if len(timing.window_s) != len(timing.window_steps):
         return "its windows have more times than step counts, or fewer"
+    if {len(timing.window_samples), len(timing.window_tokens)} - {0, len(timing.window_s)}:
+        return "its windows have more counts of samples than times, or fewer"
     if timing.window_s and (min(timing.window_s) <= 0 or min(timing.window_steps) <= 0):
         return "one of its windows has no steps or took no time"
     if len({len(column) for column in vars(record.history).values()}) > 1:
@@ -139,6 +146,27 @@ def read_runs(folder: StudyFolder, key: str, repeat: int | None = None) -> list[
 def _order(record: Record) -> tuple[int, str, str, str]:
     """A resumed run keeps the start of the attempt that was killed."""
     return record.spec.repeat, record.started_at or "", record.ended_at or "", record.id
+
+
+def has_other_files(
+    record: Record, directory: Path, stamp: Callable[[Path], str] = stamp_of
+) -> bool:
+    """Whether any file that a command was seen to read has changed since."""
+    if not (watched := record.watched):
+        return False
+    paths = (directory / Path(name).expanduser() for name in watched.files)
+    return joint_digest(map(stamp, paths)) != watched.digest
+
+
+def has_other_code(record: Record, directory: Path) -> bool:
+    """Whether a Python file among those was written after the run had begun."""
+    names = (
+        name for name in (record.watched.files if record.watched else ()) if name.endswith(".py")
+    )
+    paths = [directory / Path(name).expanduser() for name in names]
+    began = datetime.fromisoformat(record.started_at or now()).timestamp()
+    is_newer = any(path.exists() and path.stat().st_mtime > began for path in paths)
+    return is_newer and has_other_files(record, directory)
 
 
 def current(records: list[Record]) -> list[Record]:

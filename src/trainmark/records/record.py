@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
+from trainmark.records.first_steps import FirstSteps
 from trainmark.spec.run import RunSpec
 
 FORMAT = 1
-# Format 2 is format 1 with more in the spec. It is written only where the spec uses any of that.
-NEWEST_FORMAT = 2
+# Each later format has more in the spec. It is written only where the spec uses any of that.
+NEWEST_FORMAT = 3
 # Of the way of measuring. It goes up with each release that adds to records/faults.py.
 REVISION = 1
 
@@ -45,6 +46,9 @@ class Timing:
     suspended_at_steps: list[int] = field(default_factory=list)
     in_turns: bool | None = None  # its windows were cut as turns, even if it ran alone
     least_s: float | None = None  # the study's `timed_seconds`
+    # What a command's model was fed in each window, over all ranks. None was not counted.
+    window_samples: list[float | None] = field(default_factory=list)
+    window_tokens: list[float | None] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -147,6 +151,18 @@ class Replay:
 
 
 @dataclass(frozen=True)
+class Watched:
+    """What was learned by watching a command."""
+
+    step: str = ""  # what ended its steps: "updates", "batches" of `timed`, or those of "fit"
+    commit: str | None = None  # of the user's repository, with `-dirty` if it had changes
+    files: list[str] = field(default_factory=list)  # of the user's, that it read
+    digest: str = ""  # of those
+    first_steps: list[FirstSteps] = field(default_factory=list)  # as it is, and nudged
+    unaudited: str = ""  # why there are none
+
+
+@dataclass(frozen=True)
 class Cost:
     parameters: int | None = None
     forward_flops: int | None = None  # a sample, in matrix products; a multiply-add is two
@@ -239,6 +255,7 @@ class Record:
     evidence: Evidence | None = None
     fingerprint: Fingerprint | None = None
     replay: Replay | None = None
+    watched: Watched | None = None
     timing: Timing = field(default_factory=Timing)
     history: History = field(default_factory=History)
     curve: Curve = field(default_factory=Curve)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 
 from trainmark.paths import RunFolder, StudyFolder
@@ -58,5 +59,6 @@ def filtered(record: Record, text: Callable[[str], str] | None = None) -> Record
         spec=replace(spec, data=each_text(spec.data, without_home)),
         machine=replace(record.machine, settings=settings),
         evidence=evidence and replace(evidence, top_ops=each_text(evidence.top_ops, text)),
+        watched=record.watched and each_text(record.watched, cache(text)),
         origin=origin and replace(origin, file=text(origin.file)),
     )

@@ -17,7 +17,9 @@ Kind = Literal["cpu", "gpu", "tpu"]
 Level = bool | int | float | str | None  # a cell's value on an axis
 
 LARGEST = 0  # the batch of a cell that says `batch: max`, until the number is found
+COUNTED = -1  # and that of a command whose grid states none
 DOTTED = ("args", "optimizer", "env")
+OF_COMMANDS = ("commit", "python")  # axes that are kept among the dotted ones
 _LONGEST_DOTTED_NAME = 60
 
 
@@ -43,7 +45,8 @@ class Cell:
     @property
     def name(self) -> str:
         """Such as `mlp-cpu-b32-jit`: the required axes, then those that differ from the default."""
-        parts = [self.network, self.device, f"b{self.batch or 'max'}"]
+        parts = [self.network, self.device]
+        parts += [] if self.batch == COUNTED else [f"b{self.batch or 'max'}"]
         for axis in _OPTIONAL_AXES:
             value = getattr(self, axis.name)
             if value != axis.default:
@@ -55,15 +58,16 @@ class Cell:
     def levels(self) -> dict[str, Level]:
         """By axis, the dotted ones last."""
         named = {axis: getattr(self, axis) for axis in AXES}
+        named |= {"batch": None} if self.batch == COUNTED else {}
         return named | {axis: json.loads(text) for axis, text in self.dotted}
 
     def value(self, axis: str) -> Any:
         """None on a dotted axis that the cell does not have."""
-        return self.levels.get(axis) if "." in axis else getattr(self, axis)
+        return getattr(self, axis) if axis in AXES else self.levels.get(axis)
 
     def moved(self, levels: Mapping[str, Any]) -> "Cell":
-        named = {axis: level for axis, level in levels.items() if "." not in axis}
-        dotted = {axis: json.dumps(level) for axis, level in levels.items() if "." in axis}
+        named = {axis: level for axis, level in levels.items() if axis in AXES}
+        dotted = {axis: json.dumps(level) for axis, level in levels.items() if axis not in AXES}
         return replace(self, **named, dotted=tuple(sorted((dict(self.dotted) | dotted).items())))
 
     @property
@@ -98,7 +102,7 @@ def as_typed(value: object) -> str:
 
 def _dotted_name(dotted: tuple[tuple[str, str], ...]) -> str:
     """It names a folder, so what had to be cut or replaced is made up for by a hash."""
-    name = "-".join(f"{axis.partition('.')[2]}_{json.loads(text)}" for axis, text in dotted)
+    name = "-".join(f"{axis.partition('.')[2] or axis}_{json.loads(text)}" for axis, text in dotted)
     safe = re.sub(r"[^A-Za-z0-9._-]+", "_", name)[:_LONGEST_DOTTED_NAME]
     return name if safe == name else f"{safe}.{hashlib.sha256(name.encode()).hexdigest()[:4]}"
 

@@ -3,10 +3,12 @@
 import hashlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+_MOST_DIGESTED_BYTES = 8 * 2**20
 
 
 @contextmanager
@@ -34,6 +36,21 @@ def read_at_most(path: Path, most_bytes: int) -> bytes | None:
     with path.open("rb") as stream:
         content = stream.read(most_bytes + 1)
     return content if len(content) <= most_bytes else None
+
+
+def stamp_of(path: Path) -> str:
+    """It changes with the file. A hidden one may hold a password, which a digest could reveal."""
+    try:
+        about = path.stat()
+        if about.st_size <= _MOST_DIGESTED_BYTES and not path.name.startswith("."):
+            return file_digest(path)
+    except OSError:
+        return "missing"
+    return f"{about.st_size} {about.st_mtime_ns}"
+
+
+def joint_digest(stamps: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(stamps).encode()).hexdigest()[:16]
 
 
 def file_digest(path: Path) -> str:

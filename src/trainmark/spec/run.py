@@ -11,7 +11,7 @@ from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal, get_args
 
-from trainmark.spec.cell import Cell, Kind
+from trainmark.spec.cell import COUNTED, Cell, Kind
 from trainmark.spec.home import each_text, with_home
 
 Task = Literal["classification", "causal-lm", "masked-lm"]
@@ -76,6 +76,9 @@ class NetworkSpec:
     pretrained: bool = False
     task: Task = "classification"
     command: tuple[str, ...] = ()  # the user's own script, with its placeholders
+    commit: str | None = None  # at which the command runs, in full
+    python: str | None = None  # the path that the command's `python` stands for
+    as_called: bool = False  # the command has its caller's PATH, threads and GPUs
     # Whether PyTorch can train it without Keras. It is no part of what the network is.
     native: bool = field(default=False, compare=False, repr=False)
 
@@ -207,7 +210,10 @@ class RunSpec:
 
     @property
     def least_format(self) -> int:
-        """2 if a reader of format 1 would take it for another run."""
+        """The first whose readers would not take it for another run."""
+        network = self.network
+        if network.commit or network.python or network.as_called or self.cell.batch == COUNTED:
+            return 3
         stated = _without_defaults(self)
         parts = stated | {"": stated, "optimizer": stated["training"].get("optimizer", {})}
         is_new = any(set(names.split()) & set(parts.get(p, ())) for p, names in _SINCE_2.items())

@@ -42,7 +42,6 @@ def _of_pytorch(spec: RunSpec) -> Rules:
 def _of_a_command(spec: RunSpec) -> Rules:
     shape = spec.shape
     return [
-        (shape.nodes > 1, "A command is timed on one node."),
         (bool(shape.memory_mb) and shape.kind == "gpu", "A command's GPU memory cannot be capped."),
     ]
 

@@ -5,8 +5,6 @@ import os
 from dataclasses import asdict, dataclass, field
 
 VARIABLE = "TRAINMARK_WORLD"
-# Tells `timed`, in a user's script, where the worker listens.
-STOPWATCH = "TRAINMARK_STOPWATCH"
 LOOPBACK = "127.0.0.1"  # the host of every peer, in a run on one node
 
 

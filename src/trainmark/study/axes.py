@@ -22,6 +22,7 @@ from trainmark.sections import Count, Fraction, Positive, Section, Several, Whol
 from trainmark.spec.cell import (
     AXES,
     DOTTED,
+    OF_COMMANDS,
     CompileMode,
     Framework,
     Loop,
@@ -62,7 +63,9 @@ class OptimizerConfig(Section):
 def _dotted_axis(written: str) -> str | None:
     """What follows `args.` or `env.` is the user's own name, and keeps its spelling."""
     first, _, rest = written.strip().partition(".")
-    if (kind := tidy_key(first)) not in DOTTED or not rest:
+    if (kind := tidy_key(first)) in OF_COMMANDS and not rest:
+        return kind
+    if kind not in DOTTED or not rest:
         return None
     if kind == "env" and not re.fullmatch(r"[A-Za-z_]\w*", rest, re.ASCII):
         raise ValueError(f"'{rest}' cannot be the name of an environment variable.")
@@ -70,7 +73,8 @@ def _dotted_axis(written: str) -> str | None:
 
 
 def _axis(name: str) -> str:
-    if not (axis := _dotted_axis(name) or name.strip().lower()).count(".") and axis not in AXES:
+    axis = _dotted_axis(name) or name.strip().lower()
+    if "." not in axis and axis not in (*AXES, *OF_COMMANDS):
         raise ValueError(f"unknown axis '{axis}'. {suggestion(axis, AXES)}")
     return axis
 
@@ -117,6 +121,15 @@ class Selector(Section):
         nested = [key for key in raw if tidy_key(key) in DOTTED and isinstance(raw[key], dict)]
         flat = {f"{key}.{name}": value for key in nested for name, value in raw[key].items()}
         return {key: value for key, value in raw.items() if key not in nested} | flat
+
+    @model_validator(mode="after")
+    def _names_are_text(self) -> Self:
+        """YAML reads some hashes as numbers, and then loses their leading zeros."""
+        for axis in OF_COMMANDS:
+            for value in self.dotted.get(axis, ()):
+                if not isinstance(value, str):
+                    raise ValueError(f"{axis}: {value!r} is not text. Put it in quotes.")
+        return self
 
     @model_validator(mode="after")
     def _optimizer_values(self) -> Self:

@@ -33,6 +33,7 @@ from trainmark.study.axes import Axis, OptimizerConfig, Selector, number_or
 LENGTHS = ("epochs", "steps", "seconds")
 TARGETS = ("target", "target_accuracy")
 ORIGINS = ("source", "transformers", "timm", "torchvision", "command")
+_OF_A_COMMAND = {"directory", "environment", "commit", "python"}
 FIRST_ROUNDS = 3  # under `repeats: auto`
 
 
@@ -124,13 +125,21 @@ class Network(Section):
     command: str | None = None
     task: Annotated[Task, BeforeValidator(_hyphenated)] = "classification"
     pretrained: bool = False
+    directory: str | None = None
+    environment: Word[Literal["profile", "caller"]] = "profile"
+    commit: str | None = None
+    python: str | None = None
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         self.exactly_one(ORIGINS)
         given = self.model_dump(exclude_defaults=True).keys()
-        if self.command and (unused := sorted(given - {"command", "args", "files"})):
+        if self.command and (
+            unused := sorted(given - {"command", "args", "files", *_OF_A_COMMAND})
+        ):
             raise ValueError(f"a command decides its own {unused[0]}. Remove that key.")
+        if not self.command and (unused := sorted(given & _OF_A_COMMAND)):
+            raise ValueError(f"only a command has a {unused[0]}. Remove that key.")
         if self.pretrained and self.source:
             raise ValueError("a source loads its own weights. Remove pretrained.")
         if self.task != "classification" and (self.timm or self.torchvision):
@@ -187,6 +196,10 @@ class StudyConfig(Section):
     resolution: Annotated[Positive, Field(lt=1)] = 0.02
     budget_minutes: Positive | None = None
     search: Word[Literal["throughput", "time_to_target", "cost"]] | None = None
+    threshold: Positive | None = None
+    keep_going: bool = False
+    audit: bool = True
+    patience_seconds: Positive | None = None
 
     @property
     def least_repeats(self) -> int:

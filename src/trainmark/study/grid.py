@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainmark.spec.cell import AXES, LARGEST, Cell, Framework, always_compiles, as_level
+from trainmark.spec.cell import AXES, COUNTED, LARGEST, Cell, Framework, always_compiles, as_level
 from trainmark.spec.errors import UserError, suggestion
 from trainmark.study.axes import Selector
 from trainmark.study.config import Device, StudyConfig
@@ -45,7 +45,8 @@ def expand(
         single = [name for name, device in devices.items() if not device.each]
         return _named_values(selector, key, {"device": list(devices), "network": networks}, single)
 
-    axes = values(study.grid, "grid")
+    axes = {"batch": [COUNTED]} if study.grid.batch is None else {}
+    axes = values(study.grid, "grid") | axes
     _check_size(axes, study.least_repeats)
 
     def as_it_runs(levels: dict[str, Any]) -> Cell:

@@ -1,16 +1,21 @@
 """A network's entry in the config as a spec, whichever kind it is."""
 
 import hashlib
+import os
 import shlex
+import shutil
 from collections.abc import Collection
+from contextlib import chdir
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
+from trainmark.machine.git import commit_named
 from trainmark.networks.catalog import BUILTIN
 from trainmark.spec.cell import AXES, Framework
-from trainmark.spec.commands import COUNTS, placeholders
+from trainmark.spec.commands import COUNTS, OF_NODES, placeholders
 from trainmark.spec.errors import UserError, suggestion
+from trainmark.spec.home import without_home
 from trainmark.spec.metrics import NATIVE_SCORES
 from trainmark.spec.run import ALL_REDUCE, Library, NetworkSpec
 from trainmark.spec.secrets import revealed
@@ -18,15 +23,16 @@ from trainmark.study import hub
 from trainmark.study.config import Network
 from trainmark.study.sources import (
     digest_of,
+    following_imports,
     identify_with_files,
     named_files,
     names_in,
-    with_imports,
 )
 
 LIBRARIES: tuple[Library, ...] = ("transformers", "timm", "torchvision")
 KNOWN = (*BUILTIN, ALL_REDUCE)
 _OF_PYTORCH = {"torch", "lightning", "pytorch_lightning", *LIBRARIES}
+WORKING_TREE = "."
 _SHELL = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 
 
@@ -36,6 +42,7 @@ class Identified:
     source: Path | None = None  # what a worker loads it from
     files: list[Path] = field(default_factory=list)  # the user's own that its digest covers
     framework: Framework | None = None  # if it has only one
+    directory: Path | None = None  # in which a command starts
 
 
 def identified(name: str, network: Network | None, cache: Path) -> Identified:
@@ -108,15 +115,42 @@ def _of_a_library(network: Network, cache: Path) -> Identified:
 
 def _command(command: str, network: Network) -> Identified:
     arguments = arguments_of(command)
-    files = list(dict.fromkeys([*scripts_in(arguments), *named_files(network.files)]))
+    directory = Path(network.directory or "").expanduser().absolute()
+    if not directory.is_dir():
+        raise UserError(f"directory: there is no folder {directory}.")
+    with chdir(directory):
+        scripts = scripts_in(arguments) if network.commit in (None, WORKING_TREE) else []
+    files = list(dict.fromkeys([*scripts, *named_files(network.files)]))
     imported, _ = names_in(files)
     framework: Framework = "torch"
     if not imported & _OF_PYTORCH:
         framework = (
             "jax" if "jax" in imported else "tensorflow" if _uses_keras(imported) else "torch"
         )
-    spec = NetworkSpec(args=dict(network.args), command=arguments, digest=digest_of(files))
-    return Identified(spec, None, files, framework)
+    spec = NetworkSpec(
+        args=dict(network.args),
+        command=arguments,
+        digest=digest_of(files),
+        as_called=network.environment == "caller",
+    )
+    if network.commit and network.commit != WORKING_TREE:
+        spec = replace(spec, commit=commit_named(network.commit, directory))
+    if network.python:
+        spec = replace(spec, python=without_home(interpreter_at(revealed(network.python))))
+    return Identified(spec, None, files, framework, directory)
+
+
+def interpreter_at(written: str) -> str:
+    """A path, an environment's folder or a name on PATH. Its links stay, as a virtualenv is one."""
+    path = Path(written).expanduser()
+    if not (
+        found := shutil.which(str(path / "bin/python" if path.is_dir() else path))
+        or shutil.which(written)
+    ):
+        raise UserError(
+            f"python: {written} cannot be run. Give the path of an environment's bin/python."
+        )
+    return os.path.abspath(found)  # noqa: PTH100
 
 
 def arguments_of(command: str) -> tuple[str, ...]:
@@ -135,15 +169,21 @@ def arguments_of(command: str) -> tuple[str, ...]:
 
 def scripts_in(arguments: tuple[str, ...]) -> list[Path]:
     """With what they import. Other files may be ones that it writes, so `files` names those."""
-    arguments = tuple(map(revealed, arguments))
+    is_code = [False, *(word == "-c" for word in arguments)]
+    arguments = tuple(
+        revealed(w) for w, skip in zip(arguments, is_code, strict=False) if not (skip and " " in w)
+    )
     modules = [word for flag, word in pairwise(arguments) if flag == "-m"]
     stems = [Path(*module.split(".")).absolute() for module in modules if module.strip(".")]
     found = [path for stem in stems for path in (stem.with_suffix(".py"), stem / "__main__.py")]
     found += [Path(w).expanduser().absolute() for w in arguments if w.endswith((".py", ".sh"))]
     first = next((word for word in arguments if word.endswith(".py")), None)
-    if first and not placeholders([first]) and not Path(first).expanduser().is_file():
+    is_a_path = first and "=" not in first and not placeholders([first])
+    if first and is_a_path and not Path(first).expanduser().is_file():
         raise UserError(f"command: there is no file {first}. Paths start at the working folder.")
-    files = (with_imports(p) if p.suffix == ".py" else [p] for p in found if p.is_file())
+    files = (
+        following_imports([p], p.parent) if p.suffix == ".py" else [p] for p in found if p.is_file()
+    )
     return list(dict.fromkeys(file for each in files for file in each))
 
 
@@ -151,7 +191,7 @@ def check_placeholders(
     arguments: tuple[str, ...], args: Collection[str], varied: Collection[str]
 ) -> None:
     """An axis that the script is never told of would give cells that differ only in name."""
-    used, known = placeholders(map(revealed, arguments)), [*args, *AXES, *COUNTS]
+    used, known = placeholders(map(revealed, arguments)), [*args, *AXES, *COUNTS, *OF_NODES]
     for name in sorted(used - set(known)):
         raise UserError(f"command: {{{name}}} has no value. {suggestion(name, known)}")
     if "replica_batch" in used:

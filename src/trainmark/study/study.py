@@ -26,6 +26,7 @@ class Study:
     datasets: dict[str, Dataset | None]  # by DataSpec.name; None for a built-in one
     sources: dict[str, Path]  # by network: the user's file, or the top of their module
     files: dict[str, list[Path]] = field(default_factory=dict)  # and all that its hash covers
+    directories: dict[str, Path] = field(default_factory=dict)  # in which a command starts
     # The planner fills these in for the policy.
     largest: frozenset[str] = frozenset()  # the keys of the specs whose batch was `max`
     unsupported: dict[str, str] = field(default_factory=dict)  # by key, as a probe found it
@@ -89,4 +90,5 @@ class Study:
             resolution=self.settings.resolution if resolves else None,
             budget_minutes=self.settings.budget_minutes,
             search=self.settings.search,
+            threshold=self.settings.threshold,
         )

@@ -53,7 +53,9 @@ def examine(
 
     is_alone = pacer.wait("examine")
     evidence = workload.evidence(observed)
-    if spec.cell.loop == "tuned":  # `fit` pulls its batches out of our sight
+    if (
+        spec.cell.loop == "tuned" and workload.sees_input
+    ):  # `fit` pulls its batches out of our sight
         waited = min(1.0, round(progress.waited_s / progress.training_s, 4))
         evidence = replace(evidence, input_wait_share=waited)
     step_s = workload.largest_on_any_rank([progress.training_s / progress.step])[0]
@@ -73,6 +75,7 @@ def examine(
 
     pacer.wait("audit")  # nothing after this reads a clock
     fingerprint = observed("The gradients", lambda: workload.fingerprint(initial))
+    observed("The first steps", workload.audit)
     replay = None
     if spec.repeat == 0:  # once a cell, as it builds and compiles the model again
         steps = min(max(math.ceil(REPLAY_S / step_s), REPLAYED_STEPS[0]), REPLAYED_STEPS[1])

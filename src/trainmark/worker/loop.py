@@ -45,7 +45,7 @@ def measure_run(
         timing, step_s = _warm_up(job, workload, clock)
 
     progress, state = Progress(record.started_at, hardware, timing, revision=REVISION), initial
-    if resumed := load_checkpoint(job.run, initial, hardware):
+    if (resumed := load_checkpoint(job.run, initial, hardware)) and workload.can_resume(resumed[1]):
         progress, state = resumed
         progress.timing.resumed_at_steps.append(progress.step)
         print(f"Resuming at step {progress.step}.", flush=True)
@@ -67,7 +67,8 @@ def measure_run(
         record = replace(record, timing=replace(record.timing, least_s=timer.seconds))
     record = replace(record, disturbance=timer.sensors.disturbance())
     if training.diverged:
-        reason = f"The loss was not finite by step {progress.step}; lower the learning rate."
+        what = "weights were" if job.spec.network.command else "loss was"
+        reason = f"The {what} not finite by step {progress.step}; lower the learning rate."
         return replace(record, status="diverged", reason=reason)
 
     keep_draft(job.run, world, record)
@@ -83,20 +84,24 @@ def _warm_up(job: Job, workload: Workload, clock: Clock) -> tuple[Timing, float]
         return workload.largest_on_any_rank([seconds])[0]
 
     started, suspensions = clock(), Suspensions()
-    with workload.compiling():
-        timed(1)
-    first_s = clock() - started
+    if (first_s := workload.first_step_s) is None:
+        with workload.compiling():
+            timed(1)
+        first_s = clock() - started
     steps, warmup_s = 1, timed(1)
     step_s = warmup_s
-    wanted = job.spec.training.warmup_steps or max(2, math.ceil(WARMUP_S / step_s))
+    wanted = job.spec.training.warmup_steps or max(
+        workload.warmup_steps, math.ceil(WARMUP_S / step_s)
+    )
     while steps < wanted:
         more = min(wanted - steps, math.ceil(1.0 / step_s))  # a heartbeat each second
         seconds = timed(more)
         steps, warmup_s, step_s = steps + more, warmup_s + seconds, seconds / more
     if workload.largest_on_any_rank([suspensions.seconds_since_last() is not None])[0]:
         return Timing(warmup_steps=steps + 1, suspended_at_steps=[0]), timed(1)
-    print(f"Compiled in {first_s:.1f} s and warmed up in {warmup_s:.1f} s.", flush=True)
-    return Timing(max(0.0, first_s - step_s), warmup_s, steps), step_s
+    said = f"Compiled in {first_s:.1f} s and warmed" if first_s else "Warmed"
+    print(f"{said} up in {warmup_s:.1f} s.", flush=True)
+    return Timing(max(0.0, first_s - step_s) if first_s else None, warmup_s, steps), step_s
 
 
 def _holding(progress: Progress, record: Record, workload: Workload) -> Record:

@@ -97,7 +97,9 @@ def run(job: Job) -> Record:
         machine = describe_machine(threads, workload.accelerator, spec)
         record = replace(record, machine=machine)
         keep_draft(job.run, world, record)
-        return measure_run(job, workload, record, world, on_trained=on_trained)
+        record = measure_run(job, workload, record, world, on_trained=on_trained)
+        machine = replace(record.machine, hardware=workload.accelerator or machine.cpu)
+        return replace(record, machine=machine, watched=workload.watched())
     except Interrupted:
         raise
     except Exception as error:
@@ -108,7 +110,8 @@ def run(job: Job) -> Record:
                 print(line)
         status, reason = verdict_on(error, job)
         disturbance = sensors.Sensors(spec.shape, {}).disturbance()
-        return replace(record, status=status, reason=reason, disturbance=disturbance)
+        record = replace(record, status=status, reason=reason, disturbance=disturbance)
+        return replace(record, watched=workload.watched()) if workload else record
     finally:
         if workload:
             workload.close()

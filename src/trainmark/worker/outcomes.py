@@ -56,6 +56,10 @@ class Unsupported(Exception):
     """The combination cannot exist on this hardware or with this network."""
 
 
+class Stalled(UserError):
+    """A user's script has made no progress for too long."""
+
+
 class Interrupted(Exception):
     """SIGTERM arrived, and a checkpoint has been saved."""
 
@@ -96,6 +100,8 @@ def _gpu_has_room() -> bool:
 def verdict_on(error: Exception, job: Job) -> tuple[Status, str]:
     if isinstance(error, Unsupported):
         return "unsupported", str(error)
+    if isinstance(error, Stalled):
+        return "timeout", str(error)
     if isinstance(error, UserError):
         return "failed", str(error)
     name, text = type(error).__name__, _with_causes(error)

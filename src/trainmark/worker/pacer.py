@@ -53,10 +53,13 @@ class Pacer:
         def seconds(shortest_s: float) -> float:
             return min(max(length_s / WINDOWS_A_RUN, shortest_s), LONGEST_WINDOW_S)
 
-        if not self._job.interleaved:
-            self.steps = math.ceil(seconds(SHORTEST_WINDOW_S) / step_s)
+        on_cpu, period = self._job.spec.shape.kind == "cpu", self._workload.period
+        if not (self._job.interleaved and self._workload.needs_lead):
+            is_long = self._job.interleaved and not on_cpu
+            window_s = seconds(SHORTEST_ACCELERATOR_TURN_S if is_long else SHORTEST_WINDOW_S)
+            self.steps = period * math.ceil(window_s / step_s / period)
             return
-        if self._job.spec.shape.kind != "cpu":
+        if not on_cpu:
             turn_s = seconds(SHORTEST_ACCELERATOR_TURN_S)
         else:
             turn_s = seconds(SHORTEST_QUICK_TURN_S if step_s < QUICK_STEP_S else SHORTEST_TURN_S)
@@ -71,6 +74,8 @@ class Pacer:
         return max(1, self.steps // epoch_steps)
 
     def cut(self, batches: np.ndarray) -> list[Window]:
+        if not self._workload.needs_lead:
+            return list(map(Window, np.split(batches, range(self.steps, len(batches), self.steps))))
         if not self._job.interleaved:
             return [Window(each) for each in in_windows(batches, self.steps)]
         windows = []
@@ -84,7 +89,8 @@ class Pacer:
         """Whether it now has the hardware to itself. A run that must stop waits no longer."""
         if not self._job.takes_turns:
             return True
-        is_early = self._world.rank == 0 and not self._ask(f"{stage} {share_done}\n")
+        with self._workload.waiting():
+            is_early = self._world.rank == 0 and not self._ask(f"{stage} {share_done}\n")
         return not self._workload.largest_on_any_rank([is_early])[0]  # the other ranks wait here
 
     def _ask(self, wish: str) -> bool:

@@ -52,7 +52,9 @@ class Progress:
     def time_as(self, in_turns: bool, least_s: float | None) -> None:
         """The windows of a checkpoint that was timed in the other way are not mixed in."""
         if bool(self.timing.in_turns) != in_turns:
-            self.timing = replace(self.timing, window_steps=[], window_s=[])
+            self.timing = replace(
+                self.timing, window_steps=[], window_s=[], window_samples=[], window_tokens=[]
+            )
         self.timing = replace(self.timing, in_turns=in_turns, least_s=least_s)
 
     def add_steps(self, losses: list[float], metrics: list[float], seconds: float) -> None:

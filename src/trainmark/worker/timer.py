@@ -102,9 +102,14 @@ class Timer:
         self.sensors.read(self.workload.peak_memory_mb())
         if inside or not self._has_turn:
             return usual_s
+        counts = (timing.window_samples, timing.window_tokens) if self.workload.fed else ()
         if not timing.window_s or timing.window_s[-1] >= SHORTEST_TIMED_S:
             timing.window_steps.append(0)
             timing.window_s.append(0.0)
+            for column in counts:
+                column.append(0.0)
+        for column, count in zip(counts, self.workload.fed or (), strict=True):
+            column[-1] = None if count is None or column[-1] is None else column[-1] + count
         timing.window_steps[-1] += steps
         timing.window_s[-1] += seconds
         return seconds
@@ -121,6 +126,7 @@ class Timer:
         spec, least_s = self.job.spec, self.job.least_timed_s
         length_s = spec.training.seconds
         done = self.seconds / length_s if length_s else self.steps / (spec.total_steps or 1)
+        done = min(done, self.steps / self.workload.fewest_steps)
         with self.sensors.paused():
             share = min(done, self.seconds / least_s) if least_s else done
             self._has_turn = self.pacer.wait("train", share)

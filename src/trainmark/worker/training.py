@@ -107,10 +107,11 @@ class Training:
 
     def _finished(self) -> bool:
         is_over = self.diverged or self._out_of_time or self.workload.has_ended
-        return is_over or self.progress.step == self._last_step
+        return is_over or self.progress.step >= (self._last_step or math.inf)
 
     def _time_is_up(self) -> bool:
-        return self.progress.training_s >= (self.spec.training.seconds or math.inf)
+        has_enough = self.progress.step >= self.workload.fewest_steps
+        return has_enough and self.progress.training_s >= (self.spec.training.seconds or math.inf)
 
     def _save_checkpoint(self) -> None:
         state = self.workload.snapshot()  # every rank: reading may take a collective

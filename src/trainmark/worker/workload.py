@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from trainmark.job import Job
-from trainmark.records.record import Cost, Evidence, Fingerprint, Replay
+from trainmark.records.record import Cost, Evidence, Fingerprint, Replay, Watched
 from trainmark.worker.observe.profile import Profile
 
 # By RunSpec.workload, the module whose `start(job, threads)` claims the devices and gives one.
@@ -43,7 +43,14 @@ class Workload(ABC):
     software: Mapping[str, str] = {}  # versions that this process has not imported itself
     warnings: Sequence[str] = ()  # of what it did otherwise than the user may think
     steps_ahead = 0  # whose input it may get ready while the clock is stopped
+    needs_lead = True  # of untimed steps, at the start of each turn
+    period = 1  # steps in which its input comes round once. A window holds whole periods
+    warmup_steps = 2  # at least, unless the study says
+    fewest_steps = 1  # in a run that is counted in seconds
+    first_step_s: float | None = None  # if it took that step as it was loaded; 0 if not timed
+    sees_input = True
     waited_s = 0.0  # for input, in the last call of `train`
+    fed: tuple[float | None, float | None] | None = None  # samples and tokens of the last window
 
     @abstractmethod
     def load(self) -> None:
@@ -66,6 +73,13 @@ class Workload(ABC):
 
     @abstractmethod
     def restore(self, state: State) -> None: ...
+
+    def can_resume(self, state: State) -> bool:
+        return True
+
+    def waiting(self) -> AbstractContextManager[object]:
+        """Other runs take their turns inside this."""
+        return nullcontext()
 
     def compiling(self) -> AbstractContextManager[object]:
         """The first training step is taken inside this."""
@@ -100,6 +114,12 @@ class Workload(ABC):
 
     def replay(self, initial: State, batches: np.ndarray) -> Replay | None:
         """These steps from the start, against the framework's own way to take them."""
+        return None
+
+    def audit(self) -> None:  # noqa: B027
+        """Of a command, in place of those two. It takes no more steps afterwards."""
+
+    def watched(self) -> Watched | None:
         return None
 
     def matmul_rate(self) -> float | None:

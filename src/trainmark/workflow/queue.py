@@ -23,6 +23,7 @@ from trainmark.plan.planner import CellPlan, PendingRun, StudyPlan, plan_wave
 from trainmark.records.manifest import write_manifest
 from trainmark.records.record import Launch
 from trainmark.sections import Dataset
+from trainmark.spec.cell import COUNTED
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import write_atomically
 from trainmark.spec.run import NO_DATA
@@ -35,7 +36,14 @@ from trainmark.workflow.slurm_request import Request, request_for
 
 # By the name of each group, in the order in which they run, the names of its runs.
 Wave = dict[str, list[str]]
-_NAMING_FILES = {"source", "command", "files"}
+_NAMING_FILES = {"source", "command", "files", "directory"}
+# What Snakemake, the launcher or the worker sets for a job.
+_OF_THREADS = ("OMP", "GOTO", "OPENBLAS", "MKL", "NUMEXPR")
+_CHANGED = (
+    *(f"{name}_NUM_THREADS" for name in _OF_THREADS),
+    "VECLIB_MAXIMUM_THREADS",
+    "CUDA_VISIBLE_DEVICES",
+)
 
 
 @dataclass
@@ -46,6 +54,9 @@ class Queue:
     site: Request | None  # the default resources on a cluster; None if runs are not submitted
     gres: bool = True  # whether the cluster hands GPUs out
     commit: str | None = field(default_factory=commit)
+    callers_variables: dict[str, str | None] = field(
+        default_factory=lambda: {name: os.environ.get(name) for name in _CHANGED}
+    )
     # By the wildcards of the rule that measures them, after "alone/" or "rounds/".
     groups: dict[str, RunGroup] = field(default_factory=dict)
     datasets: dict[str, tuple[str, Dataset | None]] = field(default_factory=dict)  # by digest
@@ -101,7 +112,8 @@ class Queue:
         source, site = study.sources.get(name), self.site
         network = self.config.networks.get(name) or Network(source=name)
         is_the_users, submitted = bool(source or network.command), site is not None
-        is_editable = (source and network.source) or network.command  # unlike a hub's model
+        # Unlike a hub's model, or a commit.
+        is_editable = (source and network.source) or (network.command and not spec.network.commit)
         memory_mb = slurm.memory_request_mb(device.slurm.mem_mb, submitted=submitted)
         job = Job(
             spec,
@@ -112,8 +124,12 @@ class Queue:
             checkpoint_s=settings.checkpoint_seconds,
             tpu_address=device.address,
             files=[str(file) for file in study.files.get(name, [])],
-            workdir=str(Path.cwd()) if is_the_users else None,
+            workdir=str(study.directories.get(name, Path.cwd())) if is_the_users else None,
             interleaved=settings.interleave,
+            is_audited=settings.audit,
+            patience_s=settings.patience_seconds,
+            callers_variables=self.callers_variables if spec.network.as_called else {},
+            may_fail=settings.keep_going,
             least_timed_s=settings.timed_seconds if spec.can_be_timed_further else None,
             launch=Launch(self.folder.name, commit=self.commit, memory_request_mb=memory_mb),
             image=str(image.description) if image else None,
@@ -192,8 +208,9 @@ def _name_of(group: RunGroup, study: Study, wave: int) -> str:
         hardware = min(each.spec.cell.device for each in group.jobs)
         return f"rounds/{study.name}/{wave}/{hardware}/{repeat}"
     key = _run_name(job).removesuffix(f"-{repeat}")
-    variant = key.removeprefix(f"{cell.network}-{cell.device}-b{cell.batch}-")
-    return f"alone/{study.name}/{cell.network}/{cell.device}/{cell.batch}/{variant}/{repeat}"
+    variant = key.removeprefix(f"{cell.network}-{cell.device}-").removeprefix(f"b{cell.batch}-")
+    batch = "counted" if cell.batch == COUNTED else cell.batch
+    return f"alone/{study.name}/{cell.network}/{cell.device}/{batch}/{variant}/{repeat}"
 
 
 def _run_name(job: Job) -> str:

@@ -13,7 +13,7 @@ from trainmark.launch.runtimes.container import (
     start_of,
 )
 from trainmark.launch.runtimes.task import Command, Image, Task, inherited
-from trainmark.machine.limits import usable_cpus
+from trainmark.machine.limits import host_memory_bytes, usable_cpus
 from trainmark.machine.programs import ask, signal_group
 
 _ENGINE_SETTINGS = (
@@ -41,7 +41,8 @@ class Oci:
             *(engine_program(self.name), "run", "--rm", "--pull=never", f"--name={task.name}"),
             *SHARED_WITH_HOST,
             *("--stop-timeout=0", "--workdir=/", f"--user={self._user()}"),
-            "--shm-size=1g",  # NCCL fails in the default 64 MB
+            # For NCCL, and for the batches of a loader's workers. Only what is used takes memory.
+            f"--shm-size={max(host_memory_bytes() // 2, 2**30)}",
             *self._hardware_options(task),
             *(mount.option for mount in start.mounts),
             *(f"--env={name}={value}" for name, value in environment.items()),

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
 
+from trainmark.machine.family import TASK
 from trainmark.machine.limits import GRANTED, host_memory_bytes
 from trainmark.spec.cell import Kind
 
@@ -121,6 +122,8 @@ def inherited(patterns: Iterable[str]) -> dict[str, str]:
 def task_environment(task: Task) -> dict[str, str]:
     """Under every runtime. Any other variable could change a timing unseen."""
     fixed = {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", GRANTED: str(host_memory_bytes())}
+    if task.inherits_all:
+        fixed[TASK] = str(task.scratch)
     if task.visible_gpus is not None:
         fixed["CUDA_VISIBLE_DEVICES"] = task.visible_gpus
     return inherited((*_ALWAYS, *_BY_KIND[task.kind])) | fixed | dict(task.environment)

@@ -38,7 +38,9 @@ class Csv(NamedTuple):
 
 def axis_columns(of: CellRuns) -> Columns:
     levels = {axis: getattr(of.cell, axis) for axis in FIRST_AXES}
-    return levels | {"batch": of.cell.batch or None}  # `max`, until its number is found
+    return levels | {
+        "batch": max(of.cell.batch, 0) or None
+    }  # unless it is yet to be found or counted
 
 
 def later_axis_columns(of: CellRuns) -> Columns:
@@ -98,6 +100,7 @@ def summary_columns(row: Row, summary: Summary) -> Columns:
         "input_wait_share": _value(row.input_wait_share),
         **{column: observed(of.counted, column) for column in OF_PYTORCH},
         **_places(of.counted),
+        "samples_per_step": row.samples_per_step,
         **later_axis_columns(of),
     }
 
@@ -150,6 +153,8 @@ def run_columns(run: Run, of: CellRuns, study: str) -> Columns:
         **_places([run]),
         **sensors,
         "turns": record.launch.turns,
+        "samples_per_step": run.samples_per_step,
+        "script_commit": record.watched.commit if record.watched else None,
         **later_axis_columns(of),
     }
 

@@ -6,7 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from trainmark.analysis.audit import Audit, audit_against
+from trainmark.analysis.audit import audit_against
+from trainmark.analysis.audit_verdict import Audit
 from trainmark.analysis.evidence import EVIDENCE, software_of
 from trainmark.analysis.grouping import distinct, grouped
 from trainmark.analysis.labels import status_words

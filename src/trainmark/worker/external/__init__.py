@@ -1,1 +1,1 @@
-"""A training script of the user's own, timed through its data loader."""
+"""A training script of the user's own. trainmark.watcher is what runs inside it."""

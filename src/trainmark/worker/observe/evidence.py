@@ -153,7 +153,8 @@ def contradiction(spec: RunSpec, evidence: Evidence) -> str | None:
     checks = _CHECKS
     if command := spec.network.command:  # which answers only for what it was told
         told = [check for axis, check in _BY_AXIS.items() if axis in placeholders(command)]
-        checks = (_on_the_right_device, _on_every_replica, *told)
+        placed = () if spec.network.as_called else (_on_the_right_device, _on_every_replica)
+        checks = (*placed, *told)
     return next((reason for check in checks if (reason := check(spec, evidence))), None)
 
 

@@ -1,0 +1,1 @@
+"""What the tools that run a user's command share."""
