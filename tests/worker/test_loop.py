@@ -273,18 +273,18 @@ def test_equal_runs_in_turns_get_one_step_time_whatever_their_epochs_and_warm_up
 def test_a_run_killed_amid_short_epochs_resumes_with_each_of_them_whole(
     job, monkeypatch, again_in_turns
 ):
-    job = in_turns(replace(job, checkpoint_s=0.01), monkeypatch, 11, Training(epochs=30))
+    job = in_turns(replace(job, checkpoint_s=0.01), monkeypatch, 11, Training(epochs=31))
     with pytest.raises(Killed):
         measured(job, Dispatching(dies_at=150))
     resumed = measured(
         replace(job, interleaved=again_in_turns, takes_turns=again_in_turns), Dispatching(cold=20)
     )
     assert resumed.timing.resumed_at_steps[0] % 11
-    assert resumed.history.steps == [11] * 30
+    assert resumed.history.steps == [11] * 31
     assert resumed.timing.in_turns == again_in_turns
     if not again_in_turns:  # the windows that were timed in turns are not mixed in
-        assert sum(resumed.timing.window_steps) == 330 - resumed.timing.resumed_at_steps[0]
-    assert resumed.history.loss == pytest.approx((1 / np.arange(1, 331)).reshape(30, 11).mean(1))
+        assert sum(resumed.timing.window_steps) == 341 - resumed.timing.resumed_at_steps[0]
+    assert resumed.history.loss == pytest.approx((1 / np.arange(1, 342)).reshape(31, 11).mean(1))
 
 
 def test_a_run_alone_in_its_round_is_timed_as_the_rest_of_its_study(job, monkeypatch):

@@ -1,6 +1,7 @@
 """Writing records, without secrets. The worker uses this too: standard library only."""
 
 import json
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -13,6 +14,9 @@ from trainmark.spec.files import write_atomically
 from trainmark.spec.home import each_text, without_home
 from trainmark.spec.secrets import ALIAS, known_secrets
 from trainmark.spec.world import World
+
+# The thread that ends a run keeps this, so that no other replaces its record.
+DRAFTING = threading.RLock()
 
 
 def to_json(record: Record) -> str:
@@ -35,7 +39,8 @@ def store(folder: StudyFolder, record: Record) -> Path:
 def write_draft(run: RunFolder, world: World, record: Record) -> None:
     """The record as the worker leaves it for the launcher."""
     if world.rank == 0:
-        write_atomically(run.draft, to_json(replace(record, ended_at=now())))
+        with DRAFTING:
+            write_atomically(run.draft, to_json(replace(record, ended_at=now())))
 
 
 def keep_draft(run: RunFolder, world: World, record: Record) -> None:

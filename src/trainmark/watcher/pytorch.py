@@ -126,8 +126,10 @@ class Updates:
 
     def watch(self) -> None:
         torch, optimizers = self._torch, import_module("torch.optim.optimizer")
-        optimizers.register_optimizer_step_pre_hook(torch._disable_dynamo(self._before))
-        optimizers.register_optimizer_step_post_hook(torch._disable_dynamo(self._after))
+        # Or torch.compile would trace them once, and never call them again.
+        uncompiled = torch._disable_dynamo
+        optimizers.register_optimizer_step_pre_hook(uncompiled(lambda *a: self._before(*a)))
+        optimizers.register_optimizer_step_post_hook(uncompiled(lambda *a: self._after(*a)))
         self._feeding.before.insert(0, self._before_a_pass)
         stopwatch.additions.append(self._add_to)
         Timed.is_between_steps = staticmethod(lambda: not self._feeding.passes)

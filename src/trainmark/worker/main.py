@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 from trainmark.job import INTERRUPTED, Job
 from trainmark.records.record import Record, now
-from trainmark.records.write import keep_draft, write_draft
+from trainmark.records.write import DRAFTING, keep_draft, write_draft
 from trainmark.spec.errors import UserError
 from trainmark.spec.home import each_text
 from trainmark.spec.secrets import revealed
@@ -54,6 +54,7 @@ def _work(job: Job) -> None:
 
 
 def _end(job: Job, world: World, record: Record) -> None:
+    DRAFTING.acquire()
     print(f"{record.status}{': ' if record.reason else ''}{record.reason}")
     write_draft(job.run, world, record)
     # A rank that writes no record has only its exit status with which to stop the others.

@@ -61,7 +61,7 @@ def as_markdown(outcome: Outcome, folder: StudyFolder) -> str:
 def _table(outcome: Outcome) -> Table:
     def speedup(each: Measured) -> str:
         if each.finding == "baseline":
-            return "baseline"
+            return "baseline" * (each.row.of.status == "ok")
         return with_interval(each.speedup) if each.speedup else ""
 
     commands = outcome.commands
