@@ -104,6 +104,9 @@ Network:
     checked against its profile.
   commit: [the working tree, "The git commit at which a command runs, unless an axis says."]
   python: [trainmark's own, "The interpreter that a command's `python` stands for, unless an axis says."]
+  fixes: Changes that are made to a command as it runs, such as `[workers=4, compile]`.
+    `trainmark why` chooses them itself.
+  split: Whether a command takes further steps after the timed ones, to show where their time goes.
 
 StudyConfig:
   description: A sentence for the report.

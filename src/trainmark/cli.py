@@ -17,9 +17,10 @@ from trainmark.tools.fleet.command import commands as fleet
 from trainmark.tools.history.command import commands as history
 from trainmark.tools.imports.command import commands as imports
 from trainmark.tools.reproduce.command import commands as reproduce
+from trainmark.tools.why.command import commands as why
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for tool in (bench, compare, imports, history, fleet, reproduce):
+for tool in (bench, why, compare, imports, history, fleet, reproduce):
     app.add_typer(tool)
 
 

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from trainmark.records.first_steps import FirstSteps
+from trainmark.records.split import Split
 from trainmark.spec.run import RunSpec
 
 FORMAT = 1
@@ -256,6 +257,7 @@ class Record:
     fingerprint: Fingerprint | None = None
     replay: Replay | None = None
     watched: Watched | None = None
+    split: Split | None = None
     timing: Timing = field(default_factory=Timing)
     history: History = field(default_factory=History)
     curve: Curve = field(default_factory=Curve)

@@ -65,5 +65,6 @@ def filtered(record: Record, text: Callable[[str], str] | None = None) -> Record
         machine=replace(record.machine, settings=settings),
         evidence=evidence and replace(evidence, top_ops=each_text(evidence.top_ops, text)),
         watched=record.watched and each_text(record.watched, cache(text)),
+        split=record.split and each_text(record.split, cache(text)),
         origin=origin and replace(origin, file=text(origin.file)),
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, Template
 
 from trainmark.analysis.answer import answers, left_out, not_measured
+from trainmark.analysis.cause import in_words, shares_of
 from trainmark.analysis.evidence import EVIDENCE, software_of
 from trainmark.analysis.findings import some_of, warnings_by_advice
 from trainmark.analysis.grouping import distinct
@@ -77,6 +78,8 @@ def _evidence(row: Row) -> dict[str, str]:
     ops = next((record.evidence.top_ops for record in records if record.evidence), {})
     heaviest = sorted(ops, key=lambda op: -ops[op])[:_MOST_OPS]
     facts["Top ops by time"] = ", ".join(f"{op} {ops[op]:.0%}" for op in heaviest)
+    if ranks := [rank for record in records if record.split for rank in record.split.ranks]:
+        facts["Split of a step"] = in_words(shares_of(ranks))
     facts["Equivalence audit"] = f"{row.audit.verdict.capitalize()}. {row.audit.detail}"
     if row.speedup and row.speedup.over is not of:
         over = f"{row.verdict} against {row.speedup.over.name}"

@@ -79,6 +79,8 @@ class NetworkSpec:
     commit: str | None = None  # at which the command runs, in full
     python: str | None = None  # the path that the command's `python` stands for
     as_called: bool = False  # the command has its caller's PATH, threads and GPUs
+    fixes: tuple[str, ...] = ()  # that the watcher makes to the command, such as "workers=4"
+    split: bool = False  # the command is watched for where its time goes
     # Whether PyTorch can train it without Keras. It is no part of what the network is.
     native: bool = field(default=False, compare=False, repr=False)
 
@@ -213,6 +215,8 @@ class RunSpec:
         """The first whose readers would not take it for another run."""
         network = self.network
         if network.commit or network.python or network.as_called or self.cell.batch == COUNTED:
+            return 3
+        if network.fixes or network.split:
             return 3
         stated = _without_defaults(self)
         parts = stated | {"": stated, "optimizer": stated["training"].get("optimizer", {})}

@@ -33,7 +33,7 @@ from trainmark.study.axes import Axis, OptimizerConfig, Selector, number_or
 LENGTHS = ("epochs", "steps", "seconds")
 TARGETS = ("target", "target_accuracy")
 ORIGINS = ("source", "transformers", "timm", "torchvision", "command")
-_OF_A_COMMAND = {"directory", "environment", "commit", "python"}
+_OF_A_COMMAND = {"fixes", "split", "directory", "environment", "commit", "python"}
 FIRST_ROUNDS = 3  # under `repeats: auto`
 
 
@@ -129,6 +129,8 @@ class Network(Section):
     environment: Word[Literal["profile", "caller"]] = "profile"
     commit: str | None = None
     python: str | None = None
+    fixes: Several[str] = []
+    split: bool = False
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

@@ -28,6 +28,7 @@ from trainmark.study.sources import (
     named_files,
     names_in,
 )
+from trainmark.watcher.fixes import EXPERIMENTS, FIXES, NUMBERED
 
 LIBRARIES: tuple[Library, ...] = ("transformers", "timm", "torchvision")
 KNOWN = (*BUILTIN, ALL_REDUCE)
@@ -131,6 +132,8 @@ def _command(command: str, network: Network) -> Identified:
         args=dict(network.args),
         command=arguments,
         digest=digest_of(files),
+        fixes=tuple(map(_checked_fix, network.fixes)),
+        split=network.split,
         as_called=network.environment == "caller",
     )
     if network.commit and network.commit != WORKING_TREE:
@@ -138,6 +141,17 @@ def _command(command: str, network: Network) -> Identified:
     if network.python:
         spec = replace(spec, python=without_home(interpreter_at(revealed(network.python))))
     return Identified(spec, None, files, framework, directory)
+
+
+def _checked_fix(asked: str) -> str:
+    name, equals, number = asked.partition("=")
+    if name not in (known := (*FIXES, *EXPERIMENTS)):
+        raise UserError(f"fixes: there is no fix '{name}'. {suggestion(name, known)}")
+    if name in NUMBERED and not (number.isdecimal() and int(number)):
+        raise UserError(f"fixes: {name} needs a number above 0, as in {name}=4.")
+    if equals and name not in NUMBERED:
+        raise UserError(f"fixes: {name} takes no value.")
+    return asked
 
 
 def interpreter_at(written: str) -> str:

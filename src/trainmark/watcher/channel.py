@@ -20,6 +20,8 @@ class Settings:
     checkout: str | None = None  # whose code is imported from `tree` instead
     tree: str | None = None
     seed: int | None = None  # in the audit, whose steps are not timed
+    fixes: list[str] = field(default_factory=list)
+    split: bool = False  # the worker will ask where the time goes
     nudge: float = 0.0  # by which the audit moves each weight, relatively
 
 

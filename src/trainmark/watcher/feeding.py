@@ -43,6 +43,7 @@ class Feeding:
         self.last_count: Count = lambda: (None, None)
         self.takes_the_least = False  # where models feed each other, as a GAN's do
         self.before: list[Callable[[Any, Any, Any], None]] = []  # each pass that may train
+        self.wrappers: list[Callable[..., Any]] = []  # of each pass, which they are given first
         self._inside = threading.local()
         self._time_first: set[int] = set()  # the models whose batch is their input's second axis
         self._sites: set[object] = set()
@@ -107,6 +108,8 @@ class Feeding:
             for observe in self.before:
                 observe(model, args, kwargs)
             fed = self._fed(key, args, kwargs)
+        for wrapper in self.wrappers:
+            call = partial(wrapper, call)
         self._inside.model, self._inside.shape = key, fed and fed.shape
         try:
             result = call(*args, **kwargs)

@@ -15,8 +15,10 @@ from trainmark.watcher.batches import Timed, samples_in
 from trainmark.watcher.channel import Report, note, settings
 from trainmark.watcher.feeding import Feeding
 from trainmark.watcher.files import unlink_from_checkout
+from trainmark.watcher.fixes import apply_all
 from trainmark.watcher.patching import after_import, around
 from trainmark.watcher.ports import use_own_ports
+from trainmark.watcher.split import Splitter
 from trainmark.watcher.stopwatch import Count, stopwatch
 
 _MOST_WITHOUT_THE_FIRST = 50  # updates of another optimizer, which then takes its place
@@ -30,6 +32,9 @@ def watch(torch: Any) -> None:
         from trainmark.watcher.pytorch_audit import Recorder
 
         updates.recorder = Recorder(torch, feeding)
+    apply_all(settings().fixes, torch, feeding)
+    if settings().split and settings().seed is None:
+        Splitter(torch, feeding)
     feeding.watch()
     updates.watch()
     if settings().own_ports and torch.distributed.is_available():

@@ -68,6 +68,7 @@ def examine(
         evidence = with_traffic(evidence, profile, steps, workload.resident_sizes(*batches.shape))
         if job.trace and world.rank == 0:
             observed("The trace", lambda: write_trace(profile, job.run.trace))
+    split = observed("The split of a step", lambda: workload.split(step_s, steps))
     reason = _contradiction_on_any_rank(job, evidence, workload, world)
     ceiling = None
     if job.measure_ceiling and is_alone:
@@ -89,6 +90,7 @@ def examine(
         evidence=evidence,
         fingerprint=fingerprint,
         replay=replay,
+        split=split,
         cost=replace(record.cost, ceiling_flops_per_s=ceiling),
     )
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from trainmark.job import Job
 from trainmark.records.record import Cost, Evidence, Fingerprint, Replay, Watched
+from trainmark.records.split import Split
 from trainmark.worker.observe.profile import Profile
 
 # By RunSpec.workload, the module whose `start(job, threads)` claims the devices and gives one.
@@ -103,6 +104,10 @@ class Workload(ABC):
         return Evidence()
 
     def profile(self, work: Callable[[], object]) -> Profile | None:
+        return None
+
+    def split(self, step_s: float, traced: int) -> Split | None:
+        """Where the time goes, in further steps. `traced` steps have just been profiled."""
         return None
 
     def resident_sizes(self, steps: int, batch: int) -> set[int]:

@@ -30,6 +30,7 @@ from trainmark.spec.run import NO_DATA
 from trainmark.spec.secrets import aliases_in
 from trainmark.study.config import Config, Network
 from trainmark.study.study import Study
+from trainmark.watcher.fixes import EXPERIMENTS
 from trainmark.workflow.planning import StudyPlanner
 from trainmark.workflow.slurm_jobs import jobs_in_flight
 from trainmark.workflow.slurm_request import Request, request_for
@@ -126,7 +127,7 @@ class Queue:
             files=[str(file) for file in study.files.get(name, [])],
             workdir=str(study.directories.get(name, Path.cwd())) if is_the_users else None,
             interleaved=settings.interleave,
-            is_audited=settings.audit,
+            is_audited=settings.audit and not set(EXPERIMENTS) & set(spec.network.fixes),
             patience_s=settings.patience_seconds,
             callers_variables=self.callers_variables if spec.network.as_called else {},
             may_fail=settings.keep_going,

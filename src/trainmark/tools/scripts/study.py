@@ -41,6 +41,8 @@ class Variant(NamedTuple):
     command: str
     commit: str = ""
     python: str = ""
+    fixes: tuple[str, ...] = ()
+    split: bool = False
 
 
 def new_folder(into: Path | None, tool: str) -> StudyFolder:
@@ -157,6 +159,8 @@ def _network(variant: Variant) -> dict[str, Any]:
         "command": as_plain_text(command),
         "directory": str(Path.cwd()),
         "environment": "caller",
+        "fixes": list(variant.fixes),
+        "split": variant.split,
         "commit": variant.commit or None,
         "python": interpreter_at(variant.python) if variant.python else None,
     }

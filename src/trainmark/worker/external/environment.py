@@ -62,6 +62,7 @@ def start_of(job: Job, threads: int, place: Rendezvous, **settings: object) -> S
         directory.mkdir(parents=True, exist_ok=True)
         arguments = [word.replace(f"{checkout}/", f"{tree}/") for word in arguments]
         settings |= {"checkout": str(checkout), "tree": str(tree)}
+    settings |= {"fixes": list(spec.network.fixes), "split": spec.network.split}
     environment = _variables(job, threads, place) | spec.cell.environment
     environment |= {VARIABLE: json.dumps(asdict(Settings(**settings))), "PWD": str(directory)}  # type: ignore[arg-type]
     if settings.get("seed") is not None:

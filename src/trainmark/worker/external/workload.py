@@ -16,6 +16,7 @@ from trainmark.machine.git import state_of
 from trainmark.machine.gpus import Gpus
 from trainmark.records.first_steps import FirstSteps
 from trainmark.records.record import Cost, Evidence, Watched
+from trainmark.records.split import Split
 from trainmark.spec.cell import COUNTED
 from trainmark.spec.errors import UserError, counted
 from trainmark.spec.files import joint_digest, stamp_of
@@ -24,6 +25,7 @@ from trainmark.watcher.channel import Report
 from trainmark.worker.external.first_steps import NUDGES, STEPS, first_steps_of
 from trainmark.worker.external.nodes import Nodes
 from trainmark.worker.external.script import Script
+from trainmark.worker.external.split import answers_of, split_of, steps_for
 from trainmark.worker.observe.kineto import read_kineto
 from trainmark.worker.observe.profile import Profile
 from trainmark.worker.observe.sensors import FAMILY, family_memory_mb
@@ -207,6 +209,12 @@ class ExternalWorkload(Stateless):
         if self.spec.network.as_called and self._reports[0].source == "updates":
             self.accelerator = self._reports[0].accelerator
         return replace(traces[0], devices=[] if is_blind else sorted(devices))
+
+    def split(self, step_s: float, traced: int) -> Split | None:
+        if self.has_ended or not self.spec.network.split:
+            return None
+        own = answers_of(self.script.folder, lambda: self._take(steps_for(step_s)), traced)
+        return split_of([a for node in self._nodes.gathered(own) for a in node], len(self._reports))
 
     def audit(self) -> None:
         """Twice more from the start. The second time shows what rounding alone does to it."""

@@ -11,6 +11,7 @@ import torch
 
 from trainmark.job import Job
 from trainmark.records.record import Cost, Evidence, Fingerprint
+from trainmark.records.split import Split
 from trainmark.spec.world import World
 from trainmark.worker.feed import feeds_for
 from trainmark.worker.observe.ceiling import matmul_rate
@@ -22,9 +23,11 @@ from trainmark.worker.torch.libraries import without_decay
 from trainmark.worker.torch.models import load_network
 from trainmark.worker.torch.objective import Objective
 from trainmark.worker.torch.samples import Samples, open_samples, tokens_of
+from trainmark.worker.torch.split import split_of
 from trainmark.worker.torch.step import Step, Trained, restore, snapshot
 from trainmark.worker.torch.trainer import Batches, Holder, Trainer, as_batch
 from trainmark.worker.torch.trial import Trial, try_out
+from trainmark.worker.training import some_batches
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
 
 _SEEDS_APART = 2**31  # beyond every run's seed, so that no two ranks drop the same units
@@ -148,6 +151,10 @@ class TorchWorkload(Workload):
 
     def profile(self, work: Callable[[], object]) -> Profile:
         return self.place.profile(work)
+
+    def split(self, step_s: float, traced: int) -> Split:
+        batches = some_batches(self.job.spec, traced)
+        return split_of(self.trainer, partial(self.seconds_for, batches))
 
     def resident_sizes(self, steps: int, batch: int) -> set[int]:
         return self.trainer.batches.feed.resident_sizes(steps, batch)

@@ -1,0 +1,1 @@
+"""`trainmark why`: why is my training slow, and what would help?"""
