@@ -46,9 +46,9 @@ class Splitter:
         around(stopwatch, "end_step")(self._end_step)
         feeding.before.append(self._before_a_pass)
         feeding.wrappers.append(partial(self._during, "forward"))
-        optimizers = import_module("torch.optim.optimizer")
-        optimizers.register_optimizer_step_pre_hook(torch._disable_dynamo(self._before_update))
-        optimizers.register_optimizer_step_post_hook(torch._disable_dynamo(self._after_update))
+        optimizers, uncompiled = import_module("torch.optim.optimizer"), torch._disable_dynamo
+        optimizers.register_optimizer_step_pre_hook(uncompiled(lambda *a: self._before_update(*a)))
+        optimizers.register_optimizer_step_post_hook(uncompiled(lambda *_: self._after_update()))
         stopwatch.additions.append(self._answer)
 
     def _during(self, phase: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +90,7 @@ class Splitter:
             return (args[0], partial(self._during, "other", args[1]), *args[2:]), kwargs
         return None
 
-    def _after_update(self, *_: object) -> None:
+    def _after_update(self) -> None:
         if self._phases:
             self._phases.leave()
 
