@@ -16,6 +16,7 @@ def queued(folder, script, command, args=None, device=None, grid=None, site=None
     """The queue of its first wave, written out."""
     (folder / "train.py").write_text(script)
     grid = {"network": "own", "device": "cpu", "batch": 8} | (grid or {})
+    settings = {"audit": False} | settings
     length = {} if "seconds" in settings else {"steps": 5}
     config = Config(
         run="own",

@@ -16,7 +16,7 @@ _MOST_PARTS = 4  # a longer list is one of samples
 
 def arrays_in(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """With the names of the keys that they are under."""
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
+    if hasattr(value, "shape"):
         yield name, value
     elif depth < 3:
         if is_dataclass(value) and not isinstance(value, Mapping):
