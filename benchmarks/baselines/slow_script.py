@@ -40,7 +40,8 @@ class Samples(Dataset):
 class Network(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4))
+        more = [nn.Tanh() for _ in range(400 if CAUSE == "anomaly" else 1)]
+        self.layers = nn.Sequential(nn.Linear(16, 32), *more, nn.Linear(32, 4))
         self.table = nn.Parameter(torch.zeros(4_000_000 if CAUSE == "optimizer" else 4))
 
     def forward(self, x, labels):
@@ -131,4 +132,6 @@ def lightning(model, samples):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    if CAUSE == "anomaly":
+        torch.autograd.set_detect_anomaly(True)  # anomaly
     {"plain": plain, "trainer": trainer, "lightning": lightning}[LOOP](Network(), Samples())

@@ -71,7 +71,10 @@ class _Events:
             lane = next((v for k, v in _ANNOTATIONS.items() if name.startswith(k)), "ops")
             self.host[lane].extend((start, start + length))
         else:
-            key = str(args.get("device", event.get("pid"))), _ON_THE_DEVICE[category] or kind_of(name)
+            key = (
+                str(args.get("device", event.get("pid"))),
+                _ON_THE_DEVICE[category] or kind_of(name),
+            )
             self._work[key].extend((start, start + length, args.get("correlation", -1)))
 
     def devices(self) -> dict[str, Lanes]:

@@ -22,7 +22,7 @@ from trainmark.watcher.stacks import Sampled, Sampler
 from trainmark.watcher.stopwatch import stopwatch
 from trainmark.watcher.survey import Survey
 
-# In the settings' folder. While the first exists, each order is a pass. A rank answers in the second.
+# In the settings' folder. While the first exists, orders are split. Ranks answer in the second.
 ASKED, ANSWER = "splitting", "split-"
 _MOST_PLACES = 24
 _SYNCS = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(|\b(float|bool)\(")

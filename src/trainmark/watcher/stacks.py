@@ -20,7 +20,7 @@ _SWITCH_S = 0.0005  # or Python code would keep the sampler out, and seem to tak
 _OF_LIBRARIES = {
     "communication": r"/distributed_c10d\.py:|:_distributed_broadcast_coalesced$|/ddp_comm_hooks/",
     "input": r"/watcher/batches\.py:_timing$",
-    "optimizer": r"/torch/(optim/|nn/utils/clip_grad|amp/grad_scaler).*:(?!wrapper$|_use_grad$|step$)",
+    "optimizer": r"/torch/(nn/utils/clip_grad|amp/grad_scaler)\.py:|/torch/optim/.*:zero_grad$",
     "forward": r"/torch/nn/(functional|modules/loss)\.py:",
     "other": r"/torch/fx/traceback\.py:format_stack$",  # anomaly detection's
 }

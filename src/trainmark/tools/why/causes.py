@@ -12,13 +12,16 @@ _MEANINGS = {
     "compute": "Nothing else takes as much as a fifth of the time.",
 }
 ADVICE = {
-    "input": "Give the loader more workers, do the slow work once ahead of training, or keep the data on a faster disk.",
-    "host": "Log and read values back less often, or give each kernel more work with a larger batch.",
+    "input": "Give the loader more workers, do the slow work once ahead of training, "
+    "or keep the data on a faster disk.",
+    "host": "Log and read values back less often, or give each kernel more work "
+    "with a larger batch.",
     "stalls": "Save or log less often, or do it in the background.",
     "optimizer": "Use a fused optimizer, or take more samples in each step.",
-    "communication": "Accumulate gradients under `no_sync`, take a larger batch, or use a faster network.",
+    "communication": "Accumulate gradients under `no_sync`, take a larger batch, "
+    "or use a faster network.",
     "straggler": "Give each rank the same work, or test its node with `trainmark fleet`.",
-    "compute": "What can help is a lower precision, a compiler, a smaller model or a faster device.",
+    "compute": "A lower precision, a compiler, a smaller model or a faster device can help.",
 }
 
 

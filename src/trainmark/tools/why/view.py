@@ -102,7 +102,8 @@ def findings(answer: Answer) -> Iterator[str]:
         yield f"The compiled graph breaks at {one_line('; '.join(map(str, breaks[:3])))}."
     for trial in answer.ceilings:
         if trial.speedup and trial.speedup.low is not None:
-            yield f"With {trial.suggestion.words}, it is {with_interval(trial.speedup)} times as fast."
+            figure = with_interval(trial.speedup)
+            yield f"With {trial.suggestion.words}, it is {figure} times as fast."
 
 
 def table_of(answer: Answer) -> Table:
