@@ -21,7 +21,10 @@ Repeats = Annotated[
 ]
 Budget = Annotated[
     float | None,
-    typer.Option(callback=_above_zero, help="Start no round that would end later. By default 5."),
+    typer.Option(
+        callback=_above_zero,
+        help="Start no round that would end later. By default 5, or 8 for `why`.",
+    ),
 ]
 Seconds = Annotated[float, typer.Option(callback=_above_zero, help="For which each run is timed.")]
 StallSeconds = Annotated[

@@ -12,15 +12,16 @@ from trainmark.analysis.summary import Row
 from trainmark.paths import StudyFolder
 from trainmark.records.split import Split
 from trainmark.spec.errors import UserError
+from trainmark.stats.sequential import FIRST_LOOK
 from trainmark.tools.scripts.options import Effort
-from trainmark.tools.scripts.study import DEFAULT_BUDGET_MINUTES, Variant, measure, rows_of
+from trainmark.tools.scripts.study import Variant, measure, rows_of
 from trainmark.tools.why.resuming import abandon, begin, finish
 from trainmark.tools.why.trials import RESOLUTION, Trial, asked_for, best_first, suggestions
 from trainmark.watcher.fixes import EXPERIMENTS, FIXES
 from trainmark.watcher.fixes.suggestion import Suggestion
 from trainmark.watcher.phases import PHASES
 
-_FOR_THE_FIXES = 0.75  # of the budget. The rest is for the winners together
+_BUDGET_MINUTES, _FOR_THE_FIXES = 8.0, 0.65  # the rest is for the winners together
 _AS_IT_IS = "as it is"
 
 
@@ -73,14 +74,19 @@ def inquire(
             ) from error
 
     def against_the_script(
-        stage: str, fixes: dict[str, tuple[str, ...]], share: float
+        stage: str, fixes: dict[str, tuple[str, ...]], share: float, audit: bool = True
     ) -> list[Row]:
-        variants = [
-            Variant(name, command, fixes=own) for name, own in {_AS_IT_IS: (), **fixes}.items()
-        ]
-        minutes = effort.budget_minutes or (0 if effort.repeats else DEFAULT_BUDGET_MINUTES)
+        every = {_AS_IT_IS: (), **fixes}
+        variants = [Variant(name, command, fixes=own) for name, own in every.items()]
+        minutes = effort.budget_minutes or (0 if effort.repeats else _BUDGET_MINUTES)
         own = effort._replace(budget_minutes=share * minutes or None)
-        return [row for _, row in timed(stage, variants, own, resolution=RESOLUTION)]
+        rows = timed(stage, variants, own, resolution=RESOLUTION, audit=audit)
+        rounds = max(len(row.of.runs) for _, row in rows)
+        if rounds < FIRST_LOOK and not (effort.budget_minutes or effort.repeats):
+            # The default budget gives way to a script that starts slowly, or all would be wasted.
+            own = effort._replace(repeats=FIRST_LOOK)
+            rows = timed(stage, variants, own, resolution=RESOLUTION, audit=audit)
+        return [row for _, row in rows]
 
     begin(folder, command)
     first = [Variant(command, command, split=True)]
@@ -117,7 +123,8 @@ def inquire(
     name = " + ".join(trial.name for trial in winners)
     tell(answer, [name])
     all_of_them = {name: tuple(asked[trial.name][0] for trial in winners)}
-    _, row = against_the_script("together", all_of_them, 1 - _FOR_THE_FIXES)
+    _, row = against_the_script("together", all_of_them, 1 - _FOR_THE_FIXES, len(winners) > 1)
+    row = row if len(winners) > 1 else replace(row, audit=winners[0].row.audit)
     lowers = any(trial.suggestion.lowers_precision for trial in winners)
     every = Suggestion("make each of the changes", lowers_precision=lowers)
     return replace(answer, together=Trial(name, every, row))
