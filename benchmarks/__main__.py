@@ -20,6 +20,7 @@ from benchmarks import (
     slowdown,
     step_time,
     turn_cost,
+    watching,
 )
 from benchmarks.harness import Bench
 
@@ -29,6 +30,8 @@ BENCHMARKS = {
     "default-study": default_study.run,
     "same": resolution.same,
     "planted": resolution.planted,
+    "watching": watching.cost,
+    "verdict-time": watching.verdict,
     "turn-cost": turn_cost.run,
     "overhead": overhead.run,
     "memory": memory.run,

@@ -77,12 +77,19 @@ def build(shape, vocabulary, width, casts):
 """
 SCRIPT = "script"
 SCRIPT_SOURCE = """
-import itertools, sys, torch
-from trainmark import timed
+import sys, torch
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = torch.nn.Linear(512, 512, device=device)
-for batch in timed(itertools.repeat(torch.rand(int(sys.argv[1]), 512))):
-    model(batch.to(device)).square().mean().backward()
+optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler(device)
+loader = torch.utils.data.DataLoader(torch.rand(20 * int(sys.argv[1]), 512), int(sys.argv[1]))
+while True:
+    for batch in loader:
+        optimizer.zero_grad()
+        scaler.scale(model(batch.to(device)).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    with torch.no_grad():
+        model(batch.to(device))
 """
 SOURCES = {TOO_LARGE: TOO_LARGE_SOURCE, DECODER: DECODER_SOURCE, EXPERTS: EXPERTS_SOURCE}
 # A sample's shape, by the type of the input: images, sequences and tokens.
@@ -231,6 +238,8 @@ def _native_problems(trial: Trial, spec: RunSpec, evidence: Record) -> Iterator[
         SCRIPT: ["devices", "compute_type", "input_wait_share", "replica_batches"],
         ALL_REDUCE: ["transport", "replicas_agree"],
     }.get(trial.network, [])
+    if trial.network == SCRIPT and (why := record["watched"]["unaudited"]):
+        yield f"audit: {why}"
     yield from (f"evidence: {fact} is unknown" for fact in facts if evidence[fact] is None)
     if not evidence["native"]:
         yield "evidence: it ran through Keras"
@@ -250,6 +259,8 @@ def _evidence_problems(trial: Trial, spec: RunSpec, evidence: Record) -> Iterato
     if spec.shape.kind == "gpu":
         facts += ["to_device_bytes", "to_host_bytes", "transport"]
         facts += ["replica_batches"] if spec.cell.loop == "tuned" else []
+    if trial.network == SCRIPT and (why := record["watched"]["unaudited"]):
+        yield f"audit: {why}"
     yield from (f"evidence: {fact} is unknown" for fact in facts if evidence.get(fact) is None)
     replicas = spec.shape.replicas or 1
     if evidence.get("replica_batches") not in (None, [spec.cell.batch // replicas] * replicas):

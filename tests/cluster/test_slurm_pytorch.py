@@ -71,6 +71,29 @@ def fleet(here):
     return done.returncode, done.stdout + done.stderr
 
 
+def test_an_unedited_script_is_timed_and_audited_across_two_nodes(here):
+    (here.root / "train.py").write_text("""
+import time, torch
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+while True:
+    time.sleep(0.02 + 0.03 * torch.distributed.get_rank())
+    optimizer.zero_grad(); model(torch.rand(4, 8)).square().mean().backward(); optimizer.step()
+""")
+    here.configure(
+        {"grid": {"network": "own", "device": "two", "batch": None}, "epochs": None, "steps": 10},
+        devices={"two": ONE_CORE | {"nodes": 2}},
+        networks={"own": {"command": "torchrun --nproc-per-node {replicas} train.py"}},
+    )
+    train(here)
+    [row] = summarise(load_results(here.study)).rows
+    record = row.of.runs[0].record
+    assert (record.status, len(record.launch.nodes), row.samples_per_step) == ("ok", 2, 8)
+    assert row.step_ms.value > 50
+    assert record.watched.first_steps[0].ranks_agree
+
+
 def test_gpt_2_agrees_across_two_nodes_under_ddp_and_fsdp(here):
     args = {"n_layer": 2, "n_embd": 16, "n_head": 2, "vocab_size": 258}
     grid = {"network": "gpt", "device": ["one", "pair"], "batch": 8, "strategy": ["auto", "fsdp"]}

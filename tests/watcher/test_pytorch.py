@@ -1,5 +1,8 @@
 """Unedited scripts under the real launcher and worker. They sleep, so their floors are known."""
 
+import re
+from itertools import accumulate
+
 import pytest
 from support.scripts import launched
 
@@ -86,6 +89,26 @@ def test_a_step_is_an_update_with_all_that_went_into_it(tmp_path, loop):
     run = measure(record)
     assert (sum(record.timing.window_steps), run.samples_per_step) == (9, samples)
     assert run.step_ms > 20 * passes
+
+
+def test_no_value_is_read_and_no_device_is_waited_for_inside_a_window(tmp_path):
+    script = f"""{START}
+from trainmark.watcher.stopwatch import stopwatch
+def noting(owner, name):
+    plain = getattr(owner, name)
+    setattr(owner, name, lambda *a: (print("sync", stopwatch.steps), plain(*a))[1])
+for name in ("item", "tolist", "__bool__", "__int__", "__float__"):
+    noting(torch.Tensor, name)
+noting(stopwatch.devices, "wait")
+optimizer, ids = torch.optim.SGD(model.parameters(), 0.01), torch.ones(4, 8).long()
+while True:
+    model(ids, attention_mask=ids)["loss"].backward(); optimizer.step()
+"""
+    [record], [log] = launched(tmp_path, script, "python train.py", steps=40, warmup_steps=1)
+    ends = set(accumulate([2, *record.timing.window_steps]))
+    synced = {int(step) for step in re.findall(r"sync (\d+)", log)}
+    assert len(ends) < 20
+    assert synced & set(range(2, 43)) == ends
 
 
 def test_lightning_s_evaluation_is_left_out_and_padding_is_not_counted(tmp_path):

@@ -10,7 +10,7 @@ devices:
   gpu: {kind: gpu}
 
 networks:
-  # trainmark fills in each {placeholder} from the grid, and times the loop inside `timed`.
+  # trainmark fills in each {placeholder} from the grid, and times the script's updates.
   mine:
     command: python train.py --batch {batch} --width {width}
     args: {width: 256}
