@@ -36,7 +36,10 @@ def in_words(shares: Mapping[str, float]) -> str:
 
 
 def diagnose(split: Split) -> Diagnosis:
-    cause, share, slowest = _costliest([_lost(rank) for rank in split.ranks])
+    by_turns = _waits_by_turns(split.ranks)
+    cause, share, slowest = _costliest([_lost(rank) for rank in split.ranks], by_turns)
+    if cause == "straggler" and by_turns > share / 2:
+        return Diagnosis(cause, share)
     rank = split.ranks[slowest]
     where = _place(cause, share, rank, split)
     is_waited_for = len(split.ranks) > 1 and cause in ("straggler", "stalls")
@@ -49,7 +52,16 @@ def diagnose_traces(timelines: Sequence[Timeline]) -> Diagnosis:
     return Diagnosis(cause, share, rank=rank if cause == "straggler" else None)
 
 
-def _costliest(ranks: Sequence[Mapping[str, float]]) -> tuple[str, float, int]:
+def _waits_by_turns(ranks: Sequence[RankSplit]) -> float:
+    """With batches of unequal length, it is another rank in each step that keeps all waiting."""
+    waits = [rank.seconds["communication"] for rank in ranks]
+    if len(set(map(len, waits))) > 1:
+        return 0.0
+    of_the_network = sum(map(min, zip(*waits, strict=True)))
+    return (min(map(sum, waits)) - of_the_network) / sum(map(sum, ranks[0].seconds.values()))
+
+
+def _costliest(ranks: Sequence[Mapping[str, float]], by_turns: float = 0.0) -> tuple[str, float, int]:
     """The slowest rank waits least in the all-reduce. What the others wait longer is for it."""
     waits = [each["communication"] for each in ranks]
     slowest = waits.index(min(waits))
@@ -61,6 +73,8 @@ def _costliest(ranks: Sequence[Mapping[str, float]]) -> tuple[str, float, int]:
         if waited >= LEAST_SHARE:
             lost |= {c: min(lost[c], median(each[c] for each in others)) for c in shared}
         lost["straggler"] = waited - (lost["stalls"] - median(each["stalls"] for each in others))
+        lost["straggler"] += by_turns
+        lost["communication"] -= by_turns
     cause = max(lost, key=lambda each: lost[each])
     if lost[cause] < LEAST_SHARE:
         return "compute", max(0.0, 1 - sum(max(0.0, each) for each in lost.values())), slowest

@@ -53,6 +53,10 @@ EVERY_TENTH = [20.0 * (step % 10 == 0) + 0.4 for step in range(STEPS)]
         ),
         ([rank(0, other=EVERY_TENTH), rank(1, communication=2, other=0.4)], ("stalls", None, 0)),
         ([rank(0, communication=2), rank(1, communication=2.1)], ("communication", None, None)),
+        (
+            [rank(0, communication=[0, 2] * 10), rank(1, communication=[2, 0] * 10)],
+            ("straggler", None, None),
+        ),
         ([rank(0, input=2, communication=0.1), rank(1, input=2)], ("input", None, None)),
         (
             [

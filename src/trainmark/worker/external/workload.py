@@ -211,10 +211,21 @@ class ExternalWorkload(Stateless):
         return replace(traces[0], devices=[] if is_blind else sorted(devices))
 
     def split(self, step_s: float, traced: int) -> Split | None:
-        if self.has_ended or not self.spec.network.split:
+        if not self.spec.network.split or "torch" not in self.software:
             return None
-        own = answers_of(self.script.folder, lambda: self._take(steps_for(step_s)), traced)
-        return split_of([a for node in self._nodes.gathered(own) for a in node], len(self._reports))
+        script = self.script
+        if self.has_ended:  # a short script has no steps left, so it starts again
+            script.stop()
+            script = self._start()
+        try:
+            if self.has_ended:
+                script.meet()
+                script.order(self.warmup_steps)
+            own = answers_of(script.folder, lambda: script.order(steps_for(step_s)), traced)
+            every = [answer for node in self._nodes.gathered(own) for answer in node]
+        finally:
+            script.stop()
+        return split_of(every, len(self._reports))
 
     def audit(self) -> None:
         """Twice more from the start. The second time shows what rounding alone does to it."""
