@@ -225,6 +225,8 @@ def problems(trial: Trial, spec: RunSpec, record: Record) -> Iterator[str]:
         yield f"sockets: it listened on {', '.join(hosts)}"
     if record["status"] == "ok" and trial.native:
         yield from _native_problems(trial, spec, record["evidence"])
+    if record["status"] == "ok" and trial.network == SCRIPT:
+        yield from filter(None, [record["watched"]["unaudited"]])
     if record["status"] == "ok" and spec.data != NO_DATA:
         yield from _evidence_problems(trial, spec, record["evidence"])
         yield from _cost_problems(spec, record["cost"], record["timing"])
@@ -238,8 +240,6 @@ def _native_problems(trial: Trial, spec: RunSpec, evidence: Record) -> Iterator[
         SCRIPT: ["devices", "compute_type", "input_wait_share", "replica_batches"],
         ALL_REDUCE: ["transport", "replicas_agree"],
     }.get(trial.network, [])
-    if trial.network == SCRIPT and (why := record["watched"]["unaudited"]):
-        yield f"audit: {why}"
     yield from (f"evidence: {fact} is unknown" for fact in facts if evidence[fact] is None)
     if not evidence["native"]:
         yield "evidence: it ran through Keras"
@@ -259,8 +259,6 @@ def _evidence_problems(trial: Trial, spec: RunSpec, evidence: Record) -> Iterato
     if spec.shape.kind == "gpu":
         facts += ["to_device_bytes", "to_host_bytes", "transport"]
         facts += ["replica_batches"] if spec.cell.loop == "tuned" else []
-    if trial.network == SCRIPT and (why := record["watched"]["unaudited"]):
-        yield f"audit: {why}"
     yield from (f"evidence: {fact} is unknown" for fact in facts if evidence.get(fact) is None)
     replicas = spec.shape.replicas or 1
     if evidence.get("replica_batches") not in (None, [spec.cell.batch // replicas] * replicas):

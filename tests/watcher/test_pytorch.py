@@ -169,7 +169,9 @@ def work(rank):
         shared(x)["loss"].backward(); optimizer.step(); optimizer.zero_grad()
 
 if __name__ == "__main__":
-    work(int(os.environ["RANK"])) if "RANK" in os.environ else torch.multiprocessing.spawn(work, nprocs=2)
+    if "RANK" in os.environ:
+        work(int(os.environ["RANK"]))
+    torch.multiprocessing.spawn(work, nprocs=2)
 """
 
 

@@ -208,7 +208,10 @@ def test_an_edit_to_a_file_that_the_script_was_seen_to_read_makes_new_runs(
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    script = f"{SLEEPING}name = 'delay' + '.json'\nDELAY = float(open(name).read())\nopen('log.txt').read()\n{loop}"
+    script = (
+        f"{SLEEPING}name = 'delay' + '.json'\nDELAY = "
+        f"float(open(name).read())\nopen('log.txt').read()\n{loop}"
+    )
     launched(tmp_path, script, command)
     (tmp_path / "unread.txt").write_text("edited")
     assert not queued(tmp_path, script, command).groups
@@ -220,6 +223,9 @@ def test_an_edit_to_a_file_that_the_script_was_seen_to_read_makes_new_runs(
 def test_a_script_is_not_told_that_slurm_has_started_its_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "1")
     (tmp_path / "sitecustomize.py").write_text("print('own start-up')")
-    script = f"{SLEEPING}print('tasks:', os.environ.get('SLURM_NTASKS'))\nfor _ in timed(range(999)): time.sleep(0.01)"
+    script = (
+        f"{SLEEPING}print('tasks:', os.environ.get('SLURM_NTASKS'))\nfor _ in timed(range(999)): "
+        "time.sleep(0.01)"
+    )
     _, [log] = launched(tmp_path, script, f"env PYTHONPATH={tmp_path} python train.py")
     assert "own start-up\ntasks: None" in log

@@ -99,7 +99,8 @@ class _Comparison:
         return Audit(
             "agrees",
             f"Its first {len(mine.samples)} steps match those of {name}: the first {self.words} "
-            f"differ by {error:.1g}, where {self._allowed(self.first, 0, self.floors.gradients):.1g} is allowed.",
+            f"differ by {error:.1g}, where "
+            f"{self._allowed(self.first, 0, self.floors.gradients):.1g} is allowed.",
         )
 
     def _faults_on_any_terms(self) -> Iterator[str]:
@@ -128,7 +129,10 @@ class _Comparison:
             inputs[0][0] == inputs[1][0] != inputs[1][1]
             and inputs[0][0] == inputs[0][1] == inputs[0][2]
         ):
-            yield f"The batches differ: it trains on its first one again and again, and {name} does not."
+            yield (
+                f"The batches differ: it trains on its first one again and again, and {name} does "
+                "not."
+            )
 
     def _other_settings(self, step: int) -> Iterator[str]:
         found: dict[tuple[str, float, float], list[Pair]] = {}
@@ -144,7 +148,8 @@ class _Comparison:
         for (key, value, usual), pairs in found.items():
             when = f" in step {step + 1}" if step else ""
             yield (
-                f"The {_SETTINGS.get(key, f'optimizer setting `{key}`')} of {self._named(pairs)} is "
+                f"The {_SETTINGS.get(key, f'optimizer setting `{key}`')} of {self._named(pairs)} "
+                "is "
                 f"{value:.5g}{when}, and in {self.name} it is {usual:.5g}."
             )
 
@@ -164,7 +169,8 @@ class _Comparison:
                 0,
                 Audit(
                     "disagrees",
-                    f"Before clipping, all gradients are {_times(ratio)} as large as in {self.name}.",
+                    f"Before clipping, all gradients are {_times(ratio)} as large as in "
+                    f"{self.name}.",
                 ),
             )
         if self.first is updates and self._loss_error() > max(
@@ -174,7 +180,8 @@ class _Comparison:
                 0,
                 Audit(
                     "disagrees",
-                    f"Its first loss is {self.mine.losses[0]:.5g}, and that of {self.name} is {self.theirs.losses[0]:.5g}.",
+                    f"Its first loss is {self.mine.losses[0]:.5g}, and that of {self.name} is "
+                    f"{self.theirs.losses[0]:.5g}.",
                 ),
             )
         grown = min(_GROWTH * first, _BLUNT) if floors is FLOAT32 else 0
@@ -193,7 +200,8 @@ class _Comparison:
                 0,
                 Audit(
                     "unknown",
-                    f"Its first gradients differ from those of {self.name} by {first:.1%}, and its loss does not. A ReLU that rounding tips over can do that.",
+                    f"Its first gradients differ from those of {self.name} by {first:.1%}, and "
+                    "its loss does not. A ReLU that rounding tips over can do that.",
                 ),
             )
 
@@ -257,7 +265,10 @@ class _Comparison:
         ratio = math.hypot(*ours) / size if size else 0
         if ratio and _relative(ours, [ratio * each for each in others]) < 0.2 * error:
             return f"{subject} are {_times(ratio)} as large as in {self.name}."
-        said = f"{subject} differ from those of {self.name} by {_percent(error)}, where {_percent(allowed)} is allowed."
+        said = (
+            f"{subject} differ from those of {self.name} by {_percent(error)}, where "
+            f"{_percent(allowed)} is allowed."
+        )
         if step == 1 and series is gradients:
             earlier = _joined(pairs, 1, series, 0)
             summed = [a + b for a, b in zip(others, earlier, strict=False)]
@@ -287,7 +298,8 @@ class _Comparison:
         if mine.draws_in_model != theirs.draws_in_model:
             return Audit(
                 "unknown",
-                f"Its steps draw other random numbers than those of {name}, which would explain why they differ.",
+                f"Its steps draw other random numbers than those of {name}, which would explain "
+                "why they differ.",
             )
         if all(map(self._same_inputs, range(step + 1))):
             return None
@@ -312,7 +324,10 @@ class _Comparison:
             )
             is_steady = all(0 < max(each) < 1.25 * min(each) for each in (ours, others))
             if is_steady and not 0.5 < (ratio := fmean(ours) / fmean(others)) < 2:
-                return f"The batches differ: {_input(name)} is {_times(ratio)} as large as in {self.name}."
+                return (
+                    f"The batches differ: {_input(name)} is {_times(ratio)} as large as in "
+                    f"{self.name}."
+                )
         return None
 
     def _about_the_batches(self, step: int) -> str:

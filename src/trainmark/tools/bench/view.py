@@ -99,7 +99,10 @@ def _remarks(outcome: Outcome, folder: StudyFolder | None) -> Iterator[str]:
         of = each.row.of
         if of.status != "ok" and of.counted:
             said = reason_and_log(of.counted[-1].record) if folder else of.reason
-            yield f"`{each.name}`: {said.replace(' See logs/', f' See {folder and folder.root}/logs/')}"
+            yield (
+                f"`{each.name}`: "
+                f"{said.replace(' See logs/', f' See {folder and folder.root}/logs/')}"
+            )
         elif each.finding != "baseline" and each.row.audit.verdict != "agrees" and of.counted:
             yield f"`{each.name}`: {each.row.audit.detail}"
     yield from warnings_of([(each.name, each.row) for each in outcome.commands])
@@ -131,7 +134,10 @@ def sentence(outcome: Outcome) -> str:
     said = f"`{told.name}` {_speed(told, outcome)}, {audit}."
     if outcome.verdict != "inconclusive":
         return said
-    return f"{said} A slowdown of {outcome.threshold_percent:g}% can be neither shown nor ruled out: give it more --repeats or a larger --budget-minutes."
+    return (
+        f"{said} A slowdown of {outcome.threshold_percent:g}% can be neither shown nor ruled out: "
+        "give it more --repeats or a larger --budget-minutes."
+    )
 
 
 def _speed(each: Measured, outcome: Outcome) -> str:

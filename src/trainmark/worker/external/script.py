@@ -142,11 +142,13 @@ class Script:
                 before, busy_at = after, now
             if now - busy_at > self._patience_s:
                 raise Stalled(
-                    f"The script hangs{self._place()}: it made no progress, and was idle, for {self._patience_s:g} s."
+                    f"The script hangs{self._place()}: it made no progress, and was idle, for "
+                    f"{self._patience_s:g} s."
                 )
             if now - began > self._job.stall_s:
                 raise Stalled(
-                    f"The script made no progress for {self._job.stall_s:g} s: it took no step{self._place()}."
+                    f"The script made no progress for {self._job.stall_s:g} s: it took no "
+                    f"step{self._place()}."
                 )
         return ready
 
@@ -190,7 +192,10 @@ class Script:
 
     def _why_no_step(self, reports: list[Report]) -> str:
         if reports:
-            return f"The script ended, and only {len(reports)} of its {reports[0].size} ranks took a step."
+            return (
+                f"The script ended, and only {len(reports)} of its {reports[0].size} ranks took a "
+                "step."
+            )
         if not self.notes["python"]:
             return (
                 "The command ended, and started no Python that could be watched. That needs Python "

@@ -269,7 +269,7 @@ class ExternalWorkload(Stateless):
         return sorted((Report(**raw) for node in every for raw in node), key=lambda r: r.rank)
 
     def _note_files(self) -> None:
-        """Those that the command names count too, since a shell or C code may be what reads them."""
+        """Those that the command names count too, since a shell or C code may read them."""
         start, notes = self.script.start, self.script.notes
         words = () if self._stamps else (word.rpartition("=")[2] for word in start.arguments[1:])
         named = [start.directory / word for word in (*words, start.arguments[0]) if len(word) < 256]
