@@ -31,7 +31,7 @@ class Survey:
         self._loaders: Counter[tuple[int, int, bool, bool]] = Counter()
         self._facts: dict[str, Any] = {}
         self._models: set[int] = set()
-        self._reduces = False
+        self._ddp: Any = None  # that was called last
         self._all_reduces = [0]  # in each step
         around(torch.utils.data.DataLoader, "__init__")(self._on_loader)
         around(torch.optim.Optimizer, "__init__")(self._on_optimizer)
@@ -73,7 +73,7 @@ class Survey:
 
     def see_pass(self, model: Any) -> None:
         torch = self._torch
-        self._reduces = self.is_ddp(model) and model.require_backward_grad_sync
+        self._ddp = model if self.is_ddp(model) else self._ddp
         if id(model) in self._models or not hasattr(model, "parameters"):
             return
         self._models.add(id(model))
@@ -91,7 +91,8 @@ class Survey:
     def see_backward(self) -> None:
         if "backward" not in self._sites:
             self._sites["backward"] = _chosen_at()
-        self._all_reduces[-1] += self._reduces
+        # DDP sets this in each forward pass whose gradients it will reduce.
+        self._all_reduces[-1] += self._ddp is not None and self._ddp.require_forward_param_sync
         if self._torch.is_anomaly_enabled():
             self._facts["detects_anomalies"] = True
 

@@ -13,6 +13,7 @@ from trainmark.analysis.cause import diagnose
 from trainmark.cli import app
 from trainmark.records.split import Line, RankSplit, Split, Timeline
 from trainmark.report.outputs import read_summary
+from trainmark.report.page import report_html
 from trainmark.spec.errors import UserError
 from trainmark.study.config import Network
 from trainmark.study.networks import identified
@@ -178,6 +179,11 @@ def test_the_answer_fits_a_screen_and_names_stay_text_in_the_page(made_up, tmp_p
     assert page.count("<img") == 2
     assert "&lt;i&gt;train.py" in page
     assert "<i>" not in page + why("--markdown").stdout
+
+
+def test_a_study_s_report_gives_the_split_of_each_cell(tmp_path):
+    folder = make_study(tmp_path, [make_record(split=Split([rank(backward=3)]))])
+    assert "forward 25%, backward 75%" in report_html(read_summary(folder), [])
 
 
 def test_the_same_command_goes_on_after_an_interruption_and_then_starts_afresh(made_up):

@@ -11,9 +11,7 @@ from unittest.mock import patch
 import pytest
 
 from trainmark.analysis.cause import diagnose, shares_of
-from trainmark.analysis.load import load_results
 from trainmark.launch.launcher import launch
-from trainmark.paths import StudyFolder
 from trainmark.records.read import current, read_runs
 from trainmark.study.config import Config
 from trainmark.workflow.planning import make_plan
@@ -142,17 +140,8 @@ def test_the_rank_that_the_other_waits_for_is_named_and_no_sync_saves_an_all_red
     assert record.split.setup.all_reduces == 1
 
 
-def test_a_study_of_a_module_has_the_split(tmp_path):
-    (tmp_path / "train.py").write_text(MODULE)
-    study = {"grid": {"network": "own", "device": "cpu", "batch": 8}, "steps": 2, "repeats": 1}
-    config = {"run": "own", "runtime": "host", "networks": {"own": {"source": "train.py:build"}}}
-    config["studies"] = {"own": study | {"dataset": "fashion-mnist-sample"}}
-    (tmp_path / "config").mkdir()
-    (tmp_path / "config/config.yaml").write_text(
-        json.dumps(config | {"devices": {"cpu": {"kind": "cpu"}}})
-    )
-    own = os.environ | {"TRAINMARK_LOCK": str(tmp_path / "lock")}
-    subprocess.run([sys.executable, "-m", "trainmark", "run"], cwd=tmp_path, env=own, check=True)
-    (record,) = load_results(StudyFolder(tmp_path / "results/own")).stored
-    assert shares_of(record.split.ranks)["forward"] > 0.5
-    assert "Split of a step" in (tmp_path / "results/own/report.html").read_text()
+def test_a_run_of_a_module_has_the_split(workers):
+    record = workers.finish(workers.native(code=MODULE, samples=(64, 8), batch=8, steps=2))
+    shares = shares_of(record.split.ranks)
+    assert max(shares, key=shares.get) == "forward"
+    assert min(shares[phase] for phase in ("input", "backward", "optimizer")) > 0
