@@ -1,5 +1,6 @@
 """A PyTorch module and its data, as the measuring loop sees them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -31,6 +32,7 @@ from trainmark.worker.training import some_batches
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
 
 _SEEDS_APART = 2**31  # beyond every run's seed, so that no two ranks drop the same units
+_SPLIT_S, _MOST_SPLIT_STEPS = 0.2, 100
 
 
 def start(job: Job, threads: int) -> Workload:
@@ -153,7 +155,7 @@ class TorchWorkload(Workload):
         return self.place.profile(work)
 
     def split(self, step_s: float, traced: int) -> Split:
-        batches = some_batches(self.job.spec, traced)
+        batches = some_batches(self.job.spec, min(math.ceil(_SPLIT_S / step_s), _MOST_SPLIT_STEPS))
         return split_of(self.trainer, partial(self.seconds_for, batches))
 
     def resident_sizes(self, steps: int, batch: int) -> set[int]:
