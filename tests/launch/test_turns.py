@@ -48,7 +48,7 @@ def steps_in(folder):
 
 
 def test_runs_alternate_and_never_overlap_and_waiting_is_not_training(tmp_path):
-    records, _ = launched(tmp_path, NOTING, COMMAND, **study("a", "b", "c"))
+    records, _ = launched(tmp_path, NOTING, COMMAND, **study("a", "b", "c", steps=130))
     steps = steps_in(tmp_path)
     assert all(before[1] <= after[0] for before, after in itertools.pairwise(steps))
     taken = Counter(name for name, _ in itertools.groupby(name for *_, name in steps))
@@ -56,7 +56,7 @@ def test_runs_alternate_and_never_overlap_and_waiting_is_not_training(tmp_path):
     assert [record.status for record in records] == ["ok"] * 3
     assert len({record.launch.turns for record in records} - {None}) == 1
     for record in records:
-        assert 30 <= sum(record.timing.window_steps) <= 48  # the start of each turn is left out
+        assert sum(record.timing.window_steps) == 130
     assert sum(sum(record.timing.window_s) for record in records) < steps[-1][1] - steps[0][0]
 
 

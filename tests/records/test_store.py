@@ -51,7 +51,7 @@ def test_a_record_comes_back_as_it_was_stored(tmp_path_factory, record):
         (lambda text: "", "is damaged"),
         (lambda text: "[]", "is damaged"),
         (lambda text: text.replace('"window_s": [', '"window_s": [1.0, '), "its windows"),
-        (lambda text: text.replace('"format": 1', '"format": 3'), "Upgrade trainmark"),
+        (lambda text: text.replace('"format": 1', '"format": 99'), "Upgrade trainmark"),
     ],
 )
 def test_an_unusable_record_is_named_and_the_rest_are_read(tmp_path, record, spoil, message):

@@ -38,15 +38,16 @@ def test_its_records_give_the_stored_tables(tmp_path, study):
             assert {key: new[key] for key in kept} == {key: old[key] for key in kept}
 
 
-def test_its_studies_resume_and_only_what_was_wrong_is_measured_again(here, monkeypatch):
+def test_its_studies_go_on_and_only_what_was_wrong_is_measured_again(here, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", WITHOUT_A_FRAMEWORK["PYTHONPATH"])
     cells = json.loads(here.run("trainmark", "plan", "--json"))
     assert [(cell["study"], cell["pending_runs"]) for cell in cells] == [
         *[("alone", 0)] * 2,
         *[("turns", 1)] * 2,
-        *[("paused", 1)] * 2,
+        *[("paused", 2)] * 2,
     ]
     assert "counted the cost of taking turns" in cells[2]["reason"]
+    assert "requests for batches, and not its updates" in cells[4]["reason"]
 
     before = here.records()
     here.run("trainmark", "run", "--until", "study", "--config", "run=[alone,turns]")
@@ -56,6 +57,6 @@ def test_its_studies_resume_and_only_what_was_wrong_is_measured_again(here, monk
     after = here.records()
     new = {path: json.loads(after.pop(path)) for path in after.keys() - before.keys()}
     assert after == before
-    assert [record["status"] for record in new.values()] == ["ok"] * 4
-    resumed = [record["timing"]["resumed_at_steps"] for record in new.values()]
-    assert sorted(resumed) == [[], [], [30], [40]]
+    assert [record["status"] for record in new.values()] == ["ok"] * 6
+    # The steps in a script's checkpoints were timed in the same wrong way.
+    assert not any(record["timing"]["resumed_at_steps"] for record in new.values())

@@ -117,7 +117,7 @@ def load_checkpoint(
         try:
             with np.load(path) as archive:
                 progress = Progress.from_dict(json.loads(archive["progress"].item()))
-                state = [archive[f"arr_{index}"] for index in range(len(like))]
+                state = [archive[f"arr_{index}"] for index in range(len(archive) - 1)]
         except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
             problem = f"is damaged ({error})"
         else:
