@@ -88,7 +88,9 @@ def by_hand(folder: Path, only: str) -> None:
         if not re.search(only, plant):
             continue
         found, seconds = trainmark(folder, "why", command := command_for("plain", plant, 1))
-        (promised,) = (each for each in found["fixes"] if each["name"] == fix)
+        if not (promised := next((each for each in found["fixes"] if each["name"] == fix), None)):
+            print(f"  {plant}: {fix} was not recommended, after {seconds:.0f} s.", flush=True)
+            continue
         lines, place = SCRIPT.read_text().splitlines(), promised["where"]["line"] - 1
         lines[place] = lines[place].replace(before, after)
         (folder / "edited.py").write_text("\n".join(lines))

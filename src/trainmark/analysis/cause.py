@@ -61,7 +61,9 @@ def _waits_by_turns(ranks: Sequence[RankSplit]) -> float:
     return (min(map(sum, waits)) - of_the_network) / sum(map(sum, ranks[0].seconds.values()))
 
 
-def _costliest(ranks: Sequence[Mapping[str, float]], by_turns: float = 0.0) -> tuple[str, float, int]:
+def _costliest(
+    ranks: Sequence[Mapping[str, float]], by_turns: float = 0.0
+) -> tuple[str, float, int]:
     """The slowest rank waits least in the all-reduce. What the others wait longer is for it."""
     waits = [each["communication"] for each in ranks]
     slowest = waits.index(min(waits))
