@@ -201,6 +201,7 @@ def test_one_rank_out_of_memory_under_torchrun_is_out_of_memory(tmp_path):
     ("code", "status", "reason"),
     [
         ("while True: model(rows[:2])['loss'].backward()", "failed", "never updates its weights"),
+        ("while True: model(rows[:2]); optimizer.step()", "failed", "gets no gradients"),
         (
             "for n in range(999):\n    loss = model(rows[:2])['loss']\n    if n == 12: break\n"
             "    loss.backward(); optimizer.step()",
@@ -244,14 +245,21 @@ import keras
 model = keras.Sequential([keras.layers.Dense(16), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
 model.compile("adam", "mse")
 x = np.random.rand(3000, 8)
+if sys.argv[1] == "tensorflow":
+    import time, tensorflow as tf
+    slowly = tf.numpy_function(Tout=tf.float64)(lambda x: time.sleep(0.01) or x)
+    wait = lambda x: tf.ensure_shape(slowly(x), x.shape)
+    batches = tf.data.Dataset.from_tensor_slices(x).batch(24).map(lambda x: (wait(x), x[:, 0]))
+    model.fit(batches.prefetch(40), epochs=999, verbose=0)
 model.fit(x, x.sum(1), batch_size=24, epochs=999, validation_split=0.1, verbose=0)
 """
     command, is_audited = f"python train.py {backend}", backend == "jax"
     [record], [log] = launched(
-        tmp_path, script, command, grid=UNBATCHED, steps=300, audit=is_audited
+        tmp_path, script, command, grid=UNBATCHED, steps=40, audit=is_audited
     )
     assert (record.status, record.watched.step) == ("ok", "fit"), log
     assert measure(record).samples_per_step == pytest.approx(24)
+    assert is_audited or measure(record).step_ms > 9.5
     if is_audited:
         plain, nudged = record.watched.first_steps
         assert plain.losses == pytest.approx(nudged.losses, rel=1e-3)

@@ -151,7 +151,7 @@ def test_samples_are_counted_and_not_taken_from_the_cell(tmp_path, batches, samp
 
 
 @pytest.mark.parametrize("start", ["threading.Thread", "multiprocessing.Process"])
-def test_what_a_producer_gains_in_other_runs_turns_is_not_timed(tmp_path, start):
+def test_what_a_producer_gains_at_the_start_or_in_other_runs_turns_is_not_timed(tmp_path, start):
     script = f"""{SLEEPING}import multiprocessing, queue, threading
 ready = (queue if "threading" in "{start}" else multiprocessing).Queue(50)
 def produce():
@@ -159,6 +159,7 @@ def produce():
         time.sleep(0.04)
         ready.put(1)
 {start}(target=produce).start()
+time.sleep(0.6)
 for _ in timed(iter(ready.get, 0)): pass  # {{n}}
 """
     records, _ = launched(

@@ -40,6 +40,7 @@ class Report:
     batches_ahead: int = 0  # that they may hold ready
     graphs: int = 0  # that torch.compile has made so far
     is_finite: bool = True
+    is_idle: bool = False  # its optimizer has had no gradient, and has changed nothing
     ended: bool = False
     gave_up: str | None = None  # where
     accelerator: str | None = None

@@ -12,7 +12,7 @@ from trainmark.watcher.first_steps import MOST_ROWS, SAMPLED, FirstSteps, stride
 from trainmark.watcher.patching import around
 from trainmark.watcher.stopwatch import stopwatch
 
-_BATCHES_AHEAD = 4  # a guess, as tf.data does not say
+_BATCHES_AHEAD = 4  # a guess, for the buffers that tf.data sizes by itself
 _SETTINGS = ("learning_rate", "beta_1", "beta_2", "epsilon", "weight_decay", "momentum")
 _MIXED = {"mixed_bfloat16": "bfloat16", "mixed_float16": "float16"}
 
@@ -39,10 +39,10 @@ def watch(keras: Any) -> None:
             self.fit.begin_epoch()
 
         def on_test_begin(self, logs: Any = None) -> None:
-            stopwatch.suspend()
+            self.fit.end_epoch(self.params.get("steps"))
 
         def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-            stopwatch.suspend()
+            self.fit.end_epoch(self.params.get("steps"))
 
     @around(keras.Model, "fit")
     def _(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -75,11 +75,16 @@ class _Fit:
         self._accumulates = getattr(model.optimizer, "gradient_accumulation_steps", None) or 1
         self._audit = _Audit(keras, model, given) if is_audit else None
         is_arrays = next(arrays_in(given.get("x")), None) is not None
-        self._ahead = 0 if is_arrays else _BATCHES_AHEAD
+        self._ahead = 0 if is_arrays else _BATCHES_AHEAD + _prefetched(given.get("x"))
 
     def begin_epoch(self) -> None:
         """An epoch's last batch may be short, and is not timed."""
         self._begun, self._done = None, 0
+
+    def end_epoch(self, batches: int | None) -> None:
+        if batches == 1 and self._begun == 0:  # its only batch is a whole one
+            self.begin_batch(1)
+        stopwatch.suspend()
 
     def begin_batch(self, number: int) -> None:
         stopwatch.source, stopwatch.batches_ahead = "fit", self._ahead
@@ -114,6 +119,13 @@ class _Fit:
         return self._a_batch
 
 
+def _prefetched(dataset: Any) -> int:
+    """The sizes that the script has given to `prefetch`."""
+    is_prefetch = type(dataset).__name__.endswith("PrefetchDataset")
+    own = max(0, int(dataset._buffer_size)) if is_prefetch else 0
+    return own + sum(map(_prefetched, getattr(dataset, "_inputs", list)()))
+
+
 def _tracked(model: Any, part: str) -> float | None:
     if getattr(model, "_jax_state", None) and not getattr(model, "_jax_state_synced", True):
         model.jax_state_sync()
@@ -133,6 +145,8 @@ class _Audit:
         data: Any = given.get("x"), given.get("y")
         if hasattr(data[0], "element_spec"):
             data = next(iter(data[0]))
+        if not model.built and isinstance(data, tuple) and next(arrays_in(data[0]), None):
+            model(keras.tree.map_structure(lambda array: array[:2], data[0]))
         for number, (name, array) in enumerate(arrays_in(data), 1):
             rows = numpy.asarray(array[: min(64, MOST_ROWS)])
             if rows.dtype.kind in "fiub":

@@ -10,6 +10,7 @@ import struct
 import sys
 import threading
 import time
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -109,6 +110,14 @@ class _Producer(threading.local):
 
 
 _producer = _Producer()
+_taken_from: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def backlog() -> int:
+    """The items that are ready in the queues from which the script's loop takes."""
+    with suppress(NotImplementedError, OSError, ValueError):  # macOS cannot count a process's
+        return sum(queue.qsize() for queue in list(_taken_from))
+    return 0
 
 
 def hold_producers() -> None:
@@ -127,6 +136,8 @@ def _hold(kind: Any, taking: str, giving: str) -> None:
             return original(*args, **kwargs)
         finally:
             _producer.begin()
+            if taking == "get" and threading.current_thread() is threading.main_thread():
+                _taken_from.add(args[0])
 
     @around(kind, giving)
     def _give(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,8 @@
 """PyTorch's hooks: a step ends with an update of the weights."""
 
+import math
 import sys
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -93,7 +95,7 @@ class Loaders:
         batches = original(loader)
         with suppress(TypeError):
             self._of[batches] = weakref.ref(loader)
-        stopwatch.waited_s = (stopwatch.waited_s or 0.0) + perf_counter() - asked_at
+        _note_wait(asked_at)
         return batches
 
     def _take(self, original: Any, batches: Any) -> Any:
@@ -101,13 +103,19 @@ class Loaders:
         try:
             batch = original(batches)
         finally:
-            stopwatch.waited_s = (stopwatch.waited_s or 0.0) + perf_counter() - asked_at
+            _note_wait(asked_at)
         self._last = self._of.get(batches, self._last)
         if not self._training:  # no module has been fed, so nothing else counts the samples
             self._samples += samples_in(batch) or 0
             if stopwatch.steps and self._last:
                 stopwatch.workers = getattr(self._last(), "num_workers", 0)
         return batch
+
+
+def _note_wait(since: float) -> None:
+    """A thread that reads ahead keeps nobody waiting."""
+    if threading.current_thread() is threading.main_thread():
+        stopwatch.waited_s = (stopwatch.waited_s or 0.0) + perf_counter() - since
 
 
 class Updates:
@@ -122,7 +130,8 @@ class Updates:
         self._weights: list[Any] = []  # a few, to look at
         self._by_hand: tuple[int, Any, Any] | None = None  # a model, a weight, and its copy
         self._passes_a_step = 0
-        self._has_complained = False
+        self._has_complained = self._has_gradients = False
+        self._first_sums: list[float] | None = None
 
     def watch(self) -> None:
         torch, optimizers = self._torch, import_module("torch.optim.optimizer")
@@ -147,6 +156,9 @@ class Updates:
         if not self._is_entered or stopwatch.source not in ("", "updates"):
             return  # it wraps the one that has just been counted
         self._is_entered = False
+        if not self._has_gradients:
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            self._has_gradients = any(weight.grad is not None for weight in weights)
         if self.recorder:
             self.recorder.after_update()
         if (first := self._first()) is not optimizer:
@@ -203,9 +215,11 @@ class Updates:
     def _add_to(self, report: Report) -> None:
         with suppress(RuntimeError):  # FSDP may have freed it
             weights = (getattr(w, "_local_tensor", w).detach() for w in self._weights)
-            report.is_finite = all(
-                bool(w.sum(dtype=self._torch.float32).isfinite()) for w in weights
-            )
+            sums = [float(weight.sum(dtype=self._torch.float32)) for weight in weights]
+            report.is_finite = all(map(math.isfinite, sums))
+            has_moved = self._has_gradients or sums != self._first_sums
+            report.is_idle = bool(sums) and not has_moved and stopwatch.steps > 3
+            self._first_sums = self._first_sums or sums
         if compiler := sys.modules.get("torch._dynamo.utils"):
             report.graphs = compiler.counters["stats"]["unique_graphs"]
         if report.ended and not report.gave_up and self._feeding.has_an_unfinished_pass():

@@ -20,7 +20,7 @@ from typing import Any
 from trainmark.watcher.channel import LINE, Report, settings
 from trainmark.watcher.devices import Devices
 from trainmark.watcher.files import is_the_users
-from trainmark.watcher.pauses import Pauses
+from trainmark.watcher.pauses import Pauses, backlog
 
 _PACKAGES = ("torch", "transformers", "timm", "lightning", "tensorflow", "keras", "jax", "numpy")
 _TIME_TO_BE_KILLED_S = 5.0
@@ -142,7 +142,7 @@ class Stopwatch:
         self.devices.find()
         report.rank, report.size = rank_and_size()
         report.source = self.source
-        report.workers, report.batches_ahead = self.workers, self.batches_ahead
+        report.workers, report.batches_ahead = self.workers, max(self.batches_ahead, backlog())
         report.accelerator, report.device_mb = self.devices.model(), self.devices.peak_mb()
         if counts := [count() for count in self._counts]:
             report.samples, report.tokens = (_total(each) for each in zip(*counts, strict=True))

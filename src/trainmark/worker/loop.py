@@ -25,7 +25,7 @@ from trainmark.worker.timer import Suspensions, Timer
 from trainmark.worker.training import Training, sample_order, some_batches
 from trainmark.worker.workload import Clock, Workload
 
-WARMUP_S = 0.1
+WARMUP_S, LONGEST_WARMUP_S = 0.1, 5.0
 
 
 def measure_run(
@@ -93,7 +93,8 @@ def _warm_up(job: Job, workload: Workload, clock: Clock) -> tuple[Timing, float]
     wanted = job.spec.training.warmup_steps or max(
         workload.warmup_steps, math.ceil(WARMUP_S / step_s)
     )
-    while steps < wanted:
+    least = job.spec.training.warmup_steps or 2
+    while steps < least or (steps < wanted and warmup_s < LONGEST_WARMUP_S):
         more = min(wanted - steps, math.ceil(1.0 / step_s))  # a heartbeat each second
         seconds = timed(more)
         steps, warmup_s, step_s = steps + more, warmup_s + seconds, seconds / more

@@ -29,7 +29,8 @@ from trainmark.worker.observe.profile import Profile
 from trainmark.worker.observe.sensors import FAMILY, family_memory_mb
 from trainmark.worker.workload import Clock, Observer, OnWindow, State, Stateless, Workload
 
-_FEWEST_STEPS = 5
+_MOST_IN_FLIGHT = 4  # reads that go on while a script is frozen
+_WAITS_FOR_INPUT = 0.05  # of its time
 _MOST_RECOMPILATIONS = 8  # that are left out. Any more are a part of how the script trains
 _MOST_FILES = 400
 
@@ -41,6 +42,7 @@ def start(job: Job, threads: int) -> Workload:
 
 class ExternalWorkload(Stateless):
     needs_lead = False  # its loader gains nothing in a pause, and a lead could hide a regular stall
+    fewest_steps = 5
 
     def __init__(self, job: Job, threads: int) -> None:
         self.job, self.spec, self._threads = job, job.spec, threads
@@ -78,10 +80,9 @@ class ExternalWorkload(Stateless):
         self.first_step_s = 0.0 if self.job.starts_early else reports[0].first_s or 0.0
         self.period = max(1, *(report.workers for report in reports))
         ahead = max(report.batches_ahead for report in reports)
-        self.warmup_steps = ahead + self.period + 1
-        self.fewest_steps = max(_FEWEST_STEPS, 4 * self.period)
+        self.warmup_steps = 2 * ahead + 2  # to use up what was read during the slow first step
         if reports[0].source != "updates" and "tensorflow" in self.software:
-            self.needs_lead, self.steps_ahead = True, ahead
+            self.needs_lead, self.steps_ahead = True, min(ahead, _MOST_IN_FLIGHT)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -121,6 +122,10 @@ class ExternalWorkload(Stateless):
             self._host_mb = max(self._host_mb, family_memory_mb())
             self._note_files()
             timed = min(reports, key=lambda report: (report.steps, -report.seconds))
+            if all(report.is_idle for report in reports):
+                raise UserError(
+                    "The script never updates its weights: its optimizer gets no gradients."
+                )
             self.has_ended = any(report.ended for report in reports)
             if self.has_ended:
                 self._check_the_end(reports, timed)
@@ -147,6 +152,10 @@ class ExternalWorkload(Stateless):
         self.fed = samples and sum(samples), tokens and sum(tokens)  # type: ignore[assignment]
         self.sees_input = waits is not None
         self.waited_s += max(waits or [0.0])
+        if max(waits or [0.0]) > _WAITS_FOR_INPUT * reports[0].seconds:
+            self.fewest_steps = max(
+                self.fewest_steps, 4 * self.period
+            )  # its batches come in bursts
         self._steps += steps
         if samples:
             before = self._samples or [0.0] * len(samples)
