@@ -15,7 +15,7 @@ SAID = {
     "frozen-layer": "The gradients of `encoder.norm` are missing",
     "label-shift": "All gradients differ",
     "rate": "The learning rate of all parameters is 0.0006",
-    "no-zero-grad": "In step 2, all gradients",
+    "no-zero-grad": "Is zero_grad missing?",
     "eval-mode": "is in eval() mode",
     "dropout-rate": "All gradients differ",
     "half-batch": "The batches differ",

@@ -214,7 +214,10 @@ def _gain(best: Row, summary: Summary) -> str:
     """A ratio that may as well be 1 is left to the table."""
     if best.speedup is None or best.verdict not in ("faster", "slower", "no interval"):
         return ""
-    over = summary.labels.phrase(best.speedup.over, summary.labels.axes[1:])
+    other = best.speedup.over
+    over = summary.labels.phrase(other, summary.labels.axes[1:])
+    if other.cell.network != best.of.cell.network:
+        over = summary.labels.phrase(other, summary.labels.varying)
     return (
         f"With {_name(best, summary)}, training has {with_interval(best.speedup.ratio, _TIMES)} "
         f"the speed of its baseline, {over}{_in_brackets(best.speedup_notes)}."

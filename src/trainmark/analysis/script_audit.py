@@ -96,6 +96,9 @@ class _Comparison:
                 "unknown", f"{cause} its {self.words} so much that a fault would not show."
             )
         error = _error(self.pairs, self.first, 0)
+        is_doubtful = error > self._allowed(self.first, 0, self.floors.gradients) / 2
+        if is_doubtful and (other_input := self._about_the_batches(0).strip()):
+            return Audit("unknown", f"{other_input} Rounding may hide what that does.")
         return Audit(
             "agrees",
             f"Its first {len(mine.samples)} steps match those of {name}: the first {self.words} "
@@ -109,6 +112,8 @@ class _Comparison:
             yield "Its ranks make different updates, so they do not share their gradients."
         if theirs.ranks_agree is False and mine.ranks_agree:
             yield f"The ranks of {name} make different updates, and its own do not."
+        if mine.keeps_gradients and theirs.keeps_gradients is False:
+            yield "In step 2, the gradients of step 1 are still there. Is zero_grad missing?"
         for one, other, where in ((0, 1, ""), (1, 0, f" in {name}")):
             least = 1e-3 * self.floors.matters * _norm(pair[other] for pair in self.pairs)
             lost = [
@@ -269,11 +274,6 @@ class _Comparison:
             f"{subject} differ from those of {self.name} by {_percent(error)}, where "
             f"{_percent(allowed)} is allowed."
         )
-        if step == 1 and series is gradients:
-            earlier = _joined(pairs, 1, series, 0)
-            summed = [a + b for a, b in zip(others, earlier, strict=False)]
-            if len(summed) == len(ours) and _relative(ours, summed) < 0.3 * error:
-                return f"{subject} still hold those of step 1. Is zero_grad missing?"
         losses = self.mine.losses[step], self.theirs.losses[step]
         if f"{losses[0]:.5g}" != f"{losses[1]:.5g}":
             return f"{said} The loss is {losses[0]:.5g}, against {losses[1]:.5g}."

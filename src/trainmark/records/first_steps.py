@@ -30,6 +30,7 @@ class FirstSteps:
     draws_in_model: str = ""  # digest of the random draws from a forward to a backward pass
     draws_between: str = ""  # and of the others
     modes: dict[str, bool] = field(default_factory=dict)  # whether each dropout or norm trains
+    keeps_gradients: bool | None = None  # from the first step into the second
     ranks_agree: bool | None = None  # on their last update
     parameters: list[Parameter] = field(default_factory=list)
     settings: list[dict[str, float]] = field(default_factory=list)  # of the optimizers

@@ -173,6 +173,11 @@ class Recorder:
         return original(*args, **kwargs)
 
     def _on_backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(self._found["steps"]) == 1 and not self._steps.step["losses"]:
+            kept = (w.grad for w in self._weights.values() if w.is_leaf and w.grad is not None)
+            self._found["keeps_gradients"] = any(bool(self._whole(each).any()) for each in kept)
+        if self._feeding.takes_the_least:  # each model's are cleared in its own time
+            self._found["keeps_gradients"] = None
         if self._in_model and self._torch.is_tensor(tensors) and tensors.numel() == 1:
             self._steps.step["losses"].append(float(self._whole(tensors)) / self._loss_scale)
         if self._in_model:

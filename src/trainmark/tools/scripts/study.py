@@ -130,7 +130,8 @@ def _config(
         "description": _DESCRIPTION,
         "grid": {"network": list(networks), "device": _DEVICE},
         "baseline": {"network": _network_name(0)} if len(networks) > 1 else None,
-        "labels": {key: variant.name for key, variant in zip(networks, variants, strict=True)},
+        "labels": {key: variant.name for key, variant in zip(networks, variants, strict=True)}
+        | {_DEVICE: "this machine"},
         "seconds": effort.seconds,
         "repeats": effort.repeats or "auto",
         "budget_minutes": budget,

@@ -50,6 +50,7 @@ def first_steps_of(ranks: list[dict[str, Any]]) -> FirstSteps:
         ],
         draws_in_model=_in_order(first.get("draws_in_model", [])),
         draws_between=_in_order(first.get("draws_between", [])),
+        keeps_gradients=first.get("keeps_gradients"),
         modes=first.get("modes", {}),
         ranks_agree=len({rank["last_update"] for rank in ranks}) == 1 if len(ranks) > 1 else None,
         parameters=parameters,
