@@ -13,6 +13,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from statistics import median
 
+import psutil
+
 from trainmark.stats.intervals import Estimate, geometric_mean
 
 # The first holds the compilation, and the second is still warming up.
@@ -64,6 +66,8 @@ def _warmed_up(contender: Contender) -> Iterator[subprocess.Popen[str]]:
                 _turn(process)
             yield process
         finally:
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
             process.kill()
 
 

@@ -22,12 +22,13 @@ LOOP, TURNS = BASELINES / "watched_loop.py", 20
 TWINS = """
 import sys, time, torch
 from torch import nn
+torch.set_num_threads(1)  # or its other threads would fall asleep in the extra time
 model = nn.Sequential(nn.Linear(512, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.Linear(1024, 10))
 optimizer = torch.optim.AdamW(model.parameters())
 data = torch.utils.data.TensorDataset(torch.rand(20_000, 512), torch.randint(10, (20_000,)))
 while True:
     started = time.perf_counter()
-    for x, y in torch.utils.data.DataLoader(data, 160, shuffle=True):
+    for x, y in torch.utils.data.DataLoader(data, 96, shuffle=True):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()
