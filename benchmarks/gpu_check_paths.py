@@ -123,6 +123,10 @@ PATHS = {
     "native-bfloat16": _decoder(precision="mixed_bfloat16"),
     "native-ddp": replace(_decoder(strategy="mirrored", accumulate=2), several=True),
     "native-fsdp": replace(_decoder(strategy="fsdp", checkpointing=True), several=True),
+    "native-bfloat16-weights": _decoder(precision="bfloat16"),
+    "native-fsdp-bfloat16": replace(
+        _decoder(strategy="fsdp", precision="mixed_bfloat16"), several=True
+    ),
     "script": Trial(SCRIPT, native=True),
     "native-turns": Trial("cnn10", native=True, series="in_turns"),
     "native-experts": _experts(True, "ok"),

@@ -99,6 +99,8 @@ Network:
   command: "[Your own training script](../docs/scripts.md), with placeholders."
   task: What the network learns.
   pretrained: Starts a library's model from its published weights, and not from random ones.
+  lora: "Trains [LoRA adapters](../docs/fine-tuning.md#lora) on a `transformers` network. It takes the
+    arguments of peft's `LoraConfig`, such as `{r: 16, target_modules: [q_proj, v_proj]}`."
   directory: [the working folder, The folder in which a command starts.]
   environment: With `caller`, a command has the `python`, threads and GPUs of your shell, and is not
     checked against its profile.
@@ -156,7 +158,7 @@ Selector:
   device: [required, The name of a profile. `all` stands for every profile that has no `each`.]
   batch: ["required, except for commands", "The global batch, which the replicas share. `max` finds the largest that trains."]
   framework: ["`tensorflow`", A network that only PyTorch can train has `torch` by default.]
-  precision: ["`float32`", The type of the arithmetic.]
+  precision: ["`float32`", "The type of the arithmetic. With `bfloat16`, a PyTorch module's weights have it too."]
   jit: ["`false`", "Compiles the step with XLA or `torch.compile`. It is always true under JAX and on TPUs."]
   strategy:
     - "`auto`"
@@ -183,6 +185,7 @@ OptimizerConfig:
   warmup_steps: The rate rises evenly over so many steps.
   schedule: "`cosine` and `linear` then lower the rate to 0 by the last step. They need `steps` or
     `epochs`."
+  implementation: [fused where that works, "Which of PyTorch's implementations makes the update."]
 
 TargetConfig:
   metric: [required, The value that the test metric must reach.]

@@ -20,6 +20,7 @@ class Tolerance(NamedTuple):
     # Below this share of the reference's largest norm, a variable's gradient is mostly rounding:
     # that of a bias before batch norm is zero in exact arithmetic.
     matters: float
+    weights: float = 1e-4
 
 
 # Relative errors. A pair of cells is held to the looser of their two rows. Rounding flips ReLUs, so
@@ -29,9 +30,9 @@ TOLERANCES = {
     "tf32": Tolerance(loss=1e-2, gradient=0.3, matters=0.1),
     "mixed_float16": Tolerance(loss=2e-2, gradient=0.3, matters=0.1),
     "mixed_bfloat16": Tolerance(loss=5e-2, gradient=0.75, matters=0.25),
+    "bfloat16": Tolerance(loss=5e-2, gradient=0.75, matters=0.25, weights=2**-8),
     "tpu": Tolerance(loss=5e-2, gradient=0.75, matters=0.25),
 }
-WEIGHTS_TOLERANCE = 1e-4
 # Where a run has measured what rounding does to it, it is allowed so many times that, and at least
 # the floor. benchmarks/audit_rates.py measures how often this errs either way.
 ROUNDING_FACTOR = 3
@@ -132,14 +133,16 @@ def against_fit(replay: Replay) -> Audit:
     )
 
 
-def gaps_beyond_rounding(mine: Fingerprint, theirs: Fingerprint) -> list[Gap]:
+def gaps_beyond_rounding(
+    mine: Fingerprint, theirs: Fingerprint, floor: Tolerance = ROUNDING_FLOOR
+) -> list[Gap]:
     """A deep network's gradient can point anywhere in bfloat16, and still keep its length."""
 
     def gaps(one: Fingerprint, other: Fingerprint) -> list[Gap]:
         # Against the shorter, so that twice as long and half as long are the same error.
         short, long = sorted([math.hypot(*each.gradient_norms)] for each in (one, other))
-        length = Gap("gradients' length", _distance(long, short), ROUNDING_FLOOR.gradient)
-        return [*fingerprint_gaps(one, other, ROUNDING_FLOOR), length]
+        length = Gap("gradients' length", _distance(long, short), floor.gradient)
+        return [*fingerprint_gaps(one, other, floor), length]
 
     trials = [gaps(replace(own, **vars(n)), own) for own in (mine, theirs) for n in own.nudged]
     found = gaps(mine, theirs)
@@ -157,7 +160,7 @@ def fingerprint_gaps(mine: Fingerprint, theirs: Fingerprint, tolerance: Toleranc
     # A loss can be a sum that cancels to about zero, so small ones are compared absolutely.
     loss_gap = abs(mine.loss - theirs.loss) / max(abs(theirs.loss), 1.0)
     gaps = [
-        Gap("initial weights", _distance(mine.weights, theirs.weights), WEIGHTS_TOLERANCE),
+        Gap("initial weights", _distance(mine.weights, theirs.weights), tolerance.weights),
         Gap("loss", loss_gap, tolerance.loss),
         Gap("gradients", _distance(mine.gradient, theirs.gradient), tolerance.gradient),
     ]
@@ -221,7 +224,7 @@ def _judge(
 def judge(mine: Fingerprint, theirs: Fingerprint, tolerance: Tolerance, name: str) -> Audit:
     """`tolerance` holds unless `mine` has measured what rounding does."""
     gaps = (
-        gaps_beyond_rounding(mine, theirs)
+        gaps_beyond_rounding(mine, theirs, ROUNDING_FLOOR._replace(weights=tolerance.weights))
         if mine.nudged
         else fingerprint_gaps(mine, theirs, tolerance)
     )

@@ -41,7 +41,7 @@ class Labels:
 
     def axis(self, axis: str) -> str:
         plain = one_line(axis.partition(".")[2]) or _AXIS_NAMES.get(axis) or axis.capitalize()
-        return self._chosen.get(axis) or plain
+        return self._chosen.get(axis) or "LoRA " * axis.startswith("lora.") + plain
 
     def metric(self, name: str) -> str:
         plain = name.upper() if name in ("mae", "mse") else name.replace("_", " ")

@@ -83,6 +83,7 @@ class Row:
     input_wait_share: Estimate | None = None
     resolution: float | None = None
     samples_per_step: float | None = None
+    trainable_parameters: int | None = None
     unlike: str = ""  # why it has no speed-up, if its baseline was timed in another way
 
     @property
@@ -209,6 +210,7 @@ def _row(
         audit=audits[of],
         unequal=any(audits[side].verdict == "disagrees" for side in sides),
         parameters=next((cost.parameters for cost in costs if positive(cost.parameters)), None),
+        trainable_parameters=next(filter(positive, (c.trainable_parameters for c in costs)), None),
         forward_flops=forward,
         flops_per_s=flops,
         ceiling_share=flops / ceiling if flops and ceiling else None,

@@ -27,7 +27,7 @@ from trainmark.spec.run import (
 )
 from trainmark.study.config import Config, StudyConfig
 from trainmark.study.grid import expand, known_name
-from trainmark.study.networks import KNOWN, Identified, check_placeholders, identified
+from trainmark.study.networks import KNOWN, Identified, check_placeholders, identified, with_lora
 from trainmark.study.study import Study
 
 _DEFAULT_RATES = {"sgd": 0.01, "adam": 0.001, "adamw": 0.001, "none": 0.0, "model": 0.0}
@@ -79,6 +79,8 @@ def _resolve(name: str, config: Config, cache: Path) -> Study:
         if own := {axis: json.loads(text) for axis, text in dotted if axis in OF_COMMANDS}:
             with _within(f"network '{name}'"):
                 spec = identified(name, config.networks[name].model_copy(update=own), cache).spec
+        if written["lora"]:
+            spec = replace(spec, lora=with_lora(config.networks[name].lora, written["lora"]))
         return _training(settings, written["optimizer"]), replace(
             spec, args=spec.args | written["args"]
         )
@@ -148,6 +150,7 @@ def _training(settings: StudyConfig, varied: dict[str, Any]) -> Training:
         clip_norm=given.clip_norm,
         warmup_steps=given.warmup_steps,
         schedule=given.schedule,
+        implementation=given.implementation,
     )
     length = settings.epochs, settings.steps, settings.seconds
     return Training(optimizer, *length, settings.warmup_steps, settings.device_data_mb)
@@ -209,6 +212,9 @@ def check_network(
         raise UserError(
             f"only a command has a {axis}. Remove that axis, or give it a study of its own."
         )
+    adapted = [axis for axis in settings.grid.dotted if axis.startswith("lora.")]
+    if adapted and network.library != "transformers":
+        raise UserError(f"{adapted[0]} needs a `transformers` network. Remove that axis.")
     if network.saved and axes:
         raise UserError(f"a saved model takes no arguments. Remove args.{axes[0]} from the grid.")
     if network.task != "classification" and len(data.input_shape) != 1:

@@ -115,6 +115,12 @@ def _missed_the_gpus_links(record: Record, _: Code) -> bool:
     return spec.shape.kind == "gpu" and (was_small or (transport == "nccl Socket" and in_an_image))
 
 
+def _gathered_float32(record: Record, _: Code) -> bool:
+    cell = record.spec.cell
+    is_native = record.spec.workload == "torch"
+    return is_native and (cell.strategy, cell.precision) == ("fsdp", "mixed_bfloat16")
+
+
 def _is_a_command(record: Record, _: Code) -> bool:
     return bool(record.spec.network.command)
 
@@ -129,4 +135,5 @@ FAULTS = (
     Fault(1, "stalled the GPU with each copy of its streamed data", _streamed_to_a_gpu),
     Fault(1, "copied the dataset to the GPU at each step", _copied_the_dataset),
     Fault(1, "ran it through Keras, or on too many threads", _ran_pytorch_through_keras),
+    Fault(1, "gathered float32 weights under FSDP, where bfloat16 would do", _gathered_float32),
 )

@@ -173,6 +173,7 @@ class Cost:
     tokens: float | None = None  # in a sample that was trained on, on average, without padding
     reduced_bytes: int | None = None  # a step, by the all-reduce workload
     training_flops: int | None = None  # a sample, of the forward and backward passes that ran
+    trainable_parameters: int | None = None
 
 
 @dataclass(frozen=True)

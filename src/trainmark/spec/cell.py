@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 Framework = Literal["tensorflow", "jax", "torch"]
-Precision = Literal["float32", "tf32", "mixed_bfloat16", "mixed_float16"]
+Precision = Literal["float32", "tf32", "mixed_bfloat16", "mixed_float16", "bfloat16"]
 Strategy = Literal["auto", "mirrored", "fsdp"]
 RnnKernel = Literal["auto", "cudnn", "generic", "block"]
 Loop = Literal["tuned", "fit"]
@@ -18,7 +18,7 @@ Level = bool | int | float | str | None  # a cell's value on an axis
 
 LARGEST = 0  # the batch of a cell that says `batch: max`, until the number is found
 COUNTED = -1  # and that of a command whose grid states none
-DOTTED = ("args", "optimizer", "env")
+DOTTED = ("args", "optimizer", "env", "lora")
 OF_COMMANDS = ("commit", "python")  # axes that are kept among the dotted ones
 _LONGEST_DOTTED_NAME = 60
 

@@ -17,6 +17,7 @@ from trainmark.spec.home import each_text, with_home
 Task = Literal["classification", "causal-lm", "masked-lm"]
 Library = Literal["transformers", "timm", "torchvision"]
 OptimizerName = Literal["sgd", "adam", "adamw", "none", "model"]
+Implementation = Literal["fused", "foreach", "loop"]
 Schedule = Literal["constant", "cosine", "linear"]
 ALL_REDUCE = "all-reduce"  # the built-in network that trains nothing
 SAFE_HOST_SHARE = 0.9  # of the host's memory, for a run with memory_mb to fill
@@ -79,6 +80,7 @@ class NetworkSpec:
     commit: str | None = None  # at which the command runs, in full
     python: str | None = None  # the path that the command's `python` stands for
     as_called: bool = False  # the command has its caller's PATH, threads and GPUs
+    lora: dict[str, Any] | None = None  # the arguments of peft's LoraConfig
     # Whether PyTorch can train it without Keras. It is no part of what the network is.
     native: bool = field(default=False, compare=False, repr=False)
 
@@ -138,6 +140,7 @@ class Optimizer:
     clip_norm: float | None = None
     warmup_steps: int = 0
     schedule: Schedule = "constant"
+    implementation: Implementation | None = None  # None is fused wherever that works
 
     @property
     def changes_by_step(self) -> bool:
@@ -214,11 +217,22 @@ class RunSpec:
         network = self.network
         if network.commit or network.python or network.as_called or self.cell.batch == COUNTED:
             return 3
+        if self._is_tuned_in_a_new_way:
+            return 3
         stated = _without_defaults(self)
         parts = stated | {"": stated, "optimizer": stated["training"].get("optimizer", {})}
         is_new = any(set(names.split()) & set(parts.get(p, ())) for p, names in _SINCE_2.items())
         return 1 + (
             is_new or self.cell.strategy == "fsdp" or self.training.optimizer.name == "adamw"
+        )
+
+    @property
+    def _is_tuned_in_a_new_way(self) -> bool:
+        return bool(
+            self.network.lora is not None
+            or self.cell.precision == "bfloat16"
+            or self.training.optimizer.implementation
+            or any(axis.startswith("lora.") for axis, _ in self.cell.dotted)
         )
 
     @property

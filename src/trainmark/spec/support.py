@@ -29,8 +29,12 @@ def _of_any(spec: RunSpec) -> Rules:
 
 
 def _of_pytorch(spec: RunSpec) -> Rules:
-    cell = spec.cell
+    cell, optimizer = spec.cell, spec.training.optimizer
     return [
+        (
+            (optimizer.name, optimizer.implementation, cell.strategy) == ("sgd", "fused", "fsdp"),
+            "PyTorch's fused SGD does not take sharded weights.",
+        ),
         (cell.compile_mode != "default" and not cell.jit, "compile_mode needs `jit: true`."),
         (
             spec.training.optimizer.name == "model",
@@ -65,6 +69,8 @@ def _of_keras(spec: RunSpec) -> Rules:
         (cell.accumulate > 1, f"Keras does not split a batch into micro-batches. {native}"),
         (cell.checkpointing, f"Keras does not recompute a built model's layers. {native}"),
         (cell.strategy == "fsdp", f"Keras has no FSDP. {native}"),
+        (cell.precision == "bfloat16", f"Keras keeps its weights in float32 here. {native}"),
+        (bool(optimizer.implementation), f"Keras's optimizers have one implementation. {native}"),
         (cell.compile_mode != "default", f"Keras has no modes of compiling. {native}"),
         (
             not spec.data.has_one_input,

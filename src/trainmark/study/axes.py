@@ -31,7 +31,7 @@ from trainmark.spec.cell import (
     Strategy,
 )
 from trainmark.spec.errors import suggestion
-from trainmark.spec.run import OptimizerName, Schedule
+from trainmark.spec.run import Implementation, OptimizerName, Schedule
 
 
 def number_or(word: str) -> Callable[[Any, Any], Any]:
@@ -51,6 +51,7 @@ class OptimizerConfig(Section):
     clip_norm: Positive | None = None
     warmup_steps: Whole = 0
     schedule: Word[Schedule] = "constant"
+    implementation: Word[Implementation] | None = None
 
     @model_validator(mode="after")
     def _own_takes_no_settings(self) -> Self:
@@ -61,7 +62,7 @@ class OptimizerConfig(Section):
 
 
 def _dotted_axis(written: str) -> str | None:
-    """What follows `args.` or `env.` is the user's own name, and keeps its spelling."""
+    """What follows `args.`, `lora.` or `env.` is the user's own name, and keeps its spelling."""
     first, _, rest = written.strip().partition(".")
     if (kind := tidy_key(first)) in OF_COMMANDS and not rest:
         return kind

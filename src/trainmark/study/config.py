@@ -125,6 +125,7 @@ class Network(Section):
     command: str | None = None
     task: Annotated[Task, BeforeValidator(_hyphenated)] = "classification"
     pretrained: bool = False
+    lora: dict[str, JsonValue] | None = None
     directory: str | None = None
     environment: Word[Literal["profile", "caller"]] = "profile"
     commit: str | None = None
@@ -142,6 +143,8 @@ class Network(Section):
             raise ValueError(f"only a command has a {unused[0]}. Remove that key.")
         if self.pretrained and self.source:
             raise ValueError("a source loads its own weights. Remove pretrained.")
+        if self.lora is not None and not self.transformers:
+            raise ValueError("lora needs a `transformers` network. A source can call peft itself.")
         if self.task != "classification" and (self.timm or self.torchvision):
             raise ValueError("timm's and torchvision's networks classify images. Remove task.")
         return self

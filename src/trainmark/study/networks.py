@@ -9,6 +9,7 @@ from contextlib import chdir
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from trainmark.machine.git import commit_named
 from trainmark.networks.catalog import BUILTIN
@@ -108,9 +109,20 @@ def _of_a_library(network: Network, cache: Path) -> Identified:
         library=library,
         model=None if library == "transformers" else name,
         pretrained=network.pretrained,
+        lora=with_lora(network.lora, {}),
         native=True,
     )
     return Identified(spec, folder, files, "torch")
+
+
+def with_lora(own: dict[str, Any] | None, varied: dict[str, Any]) -> dict[str, Any] | None:
+    """A rank of 0 or null stands for no adapters, so that one axis can hold full fine-tuning."""
+    settings = (own or {}) | varied
+    if (own is None and not varied) or settings.get("r", 1) in (0, None):
+        return None
+    if type(rank := settings.get("r", 1)) is not int or rank < 0:
+        raise UserError(f"lora.r: {rank!r} is no rank. Use a whole number, or 0 for no adapters.")
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _command(command: str, network: Network) -> Identified:

@@ -75,7 +75,7 @@ def require_devices(cell: Cell, shape: Shape, found: int, why: Callable[[], str]
 
 
 def require_capability(cell: Cell, accelerator: str | None, major: int) -> None:
-    if major < 8 and cell.precision in ("tf32", "mixed_bfloat16"):
+    if major < 8 and cell.precision in ("tf32", "mixed_bfloat16", "bfloat16"):
         raise Unsupported(f"{accelerator} has no {cell.precision}; it needs compute capability 8.")
 
 

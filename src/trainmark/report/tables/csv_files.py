@@ -101,6 +101,7 @@ def summary_columns(row: Row, summary: Summary) -> Columns:
         **{column: observed(of.counted, column) for column in OF_PYTORCH},
         **_places(of.counted),
         "samples_per_step": row.samples_per_step,
+        "trainable_parameters": row.trainable_parameters,
         **later_axis_columns(of),
     }
 

@@ -66,6 +66,10 @@ def summary_table(summary: Summary) -> Table:
     kernels = [observed(row.of.counted, "ran_rnn_kernel") for row in rows]
     if set(kernels) - {"", "none", "unknown"}:
         columns.append(Column("Kernel that ran", [Field(kernel) for kernel in kernels]))
+    if any(row.trainable_parameters not in (None, row.parameters) for row in rows):
+        counts = [row.trainable_parameters for row in rows]
+        fields = [Field(f"{count:,}", count) if count else Field() for count in counts]
+        columns.append(Column("Trainable parameters", fields, numeric=True, essential=False))
     timed = any(row.step_ms for row in rows)
     for heading, read, essential in _NUMBERS:
         fields = [read(row) for row in rows]

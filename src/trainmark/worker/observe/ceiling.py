@@ -11,7 +11,7 @@ def matmul_rate(
 ) -> float:
     """In FLOPs a second. `matmul` makes a function that multiplies square matrices, and waits."""
     size = 1536 if kind == "cpu" else 8192
-    multiply = matmul(size, precision[6:] if "mixed" in precision else "float32")
+    multiply = matmul(size, precision.removeprefix("mixed_") if "16" in precision else "float32")
     seconds = []
     for _ in range(6):
         started = time.perf_counter()

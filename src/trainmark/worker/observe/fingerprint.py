@@ -15,11 +15,12 @@ MOST_LOSS_SCALE_HALVINGS = 20
 NUDGES = 8  # rounding flips a ReLU only now and then, and fewer trials often miss that
 # For float32 it is several roundings, as long sums in another order differ by that.
 _ROUNDING = {"float32": 2**-21, "tf32": 2**-11, "mixed_float16": 2**-11, "mixed_bfloat16": 2**-8}
+_ROUNDING["bfloat16"] = _ROUNDING["mixed_bfloat16"]
 
 
 def nudge_seeds(precision: str) -> list[int | None]:
     """None stands for the plain step."""
-    return [None, *range(NUDGES if precision == "mixed_bfloat16" else 0)]
+    return [None, *range(NUDGES if precision.endswith("bfloat16") else 0)]
 
 
 def nudged(value: np.ndarray, precision: str, random: np.random.Generator) -> np.ndarray:

@@ -14,6 +14,7 @@ from trainmark.worker import process
 from trainmark.worker.observe import nccl
 
 _PACKAGES = ("keras", "numpy", *process.FRAMEWORKS, "jaxlib", "transformers", "timm", "torchvision")
+_PACKAGES += ("peft",)
 
 
 def describe_machine(threads: int, accelerator: str | None, spec: RunSpec | None = None) -> Machine:

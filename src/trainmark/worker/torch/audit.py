@@ -15,7 +15,7 @@ from trainmark.records.record import Evidence, Fingerprint, Nudged
 from trainmark.worker.observe import fingerprint
 from trainmark.worker.observe.evidence import GRAPHED
 from trainmark.worker.torch.devices import Place
-from trainmark.worker.torch.modes import dropout_rates, without_dropout
+from trainmark.worker.torch.modes import dropout_rates, is_batch_norm, without_dropout
 from trainmark.worker.torch.step import generators, held_here, restore, whole
 from trainmark.worker.torch.techniques import blocks_of
 from trainmark.worker.torch.trainer import Trainer
@@ -26,7 +26,7 @@ def take_fingerprint(trainer: Trainer, initial: State) -> Fingerprint | None:
     """None if the model draws random numbers that cannot be turned off."""
     place, model, step = trainer.place, trainer.objective.model, trainer.step
     spec, trainable = place.spec, len(step.parameters)
-    normalizes = any("BatchNorm" in type(layer).__name__ for layer in model.modules())
+    normalizes = any(map(is_batch_norm, model.modules()))
     shares = place.size * spec.cell.accumulate
     indices = fingerprint.audit_batch(spec.cell.batch, shares, normalizes)
 

@@ -5,7 +5,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,13 @@ import torch
 from trainmark.spec.errors import UserError, suggestion
 from trainmark.spec.run import Library, RunSpec
 from trainmark.worker.outcomes import Unsupported, cause_in
+from trainmark.worker.torch.modes import is_batch_norm, seed_all
 from trainmark.worker.torch.preprocessing import Preprocessing, Transform
 from trainmark.worker.torch.samples import Samples
 
 _AUTO_CLASSES = {"causal-lm": "AutoModelForCausalLM", "masked-lm": "AutoModelForMaskedLM"}
+# By these, peft also trains a new head.
+_PEFT_TASKS = {"classification": "SEQ_CLS", "causal-lm": "CAUSAL_LM"}
 _KERNELS = ("attn_implementation", "experts_implementation")
 _NO_HUB_CODE = {"trust_remote_code": False}
 # Those of transformers' Trainer, which takes seconds to import.
@@ -68,7 +71,11 @@ def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
         _check_fits(config.get_text_config(), wanted.vocabulary, data.input_shape[0])
     kind = "Image" if len(data.input_shape) == 3 else "Sequence"
     name = _AUTO_CLASSES.get(network.task, f"AutoModelFor{kind}Classification")
-    auto, options = getattr(transformers, name), {"dtype": torch.float32} | kernels | _NO_HUB_CODE
+    # What starts at random is drawn in float32, so that it is the same in every precision.
+    is_all_saved = network.pretrained and network.task != "classification"
+    is_half = is_all_saved and wanted.spec.cell.precision == "bfloat16"
+    dtype = torch.bfloat16 if is_half else torch.float32
+    auto, options = getattr(transformers, name), {"dtype": dtype} | kernels | _NO_HUB_CODE
     try:
         if network.pretrained:
             model = _with_weights(auto, wanted.folder, options | {"config": config})
@@ -85,7 +92,35 @@ def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
     if network.task == "classification" and getattr(text, "pad_token_id", -1) is None:
         # A decoder classifies by the last token that is not this one.
         text.pad_token_id = -1 if wanted.pad is None else wanted.pad
+    if wanted.spec.cell.precision == "bfloat16" and not is_half:
+        for parameter in model.parameters():  # but not its buffers, such as rotary frequencies
+            parameter.data = parameter.data.bfloat16()
+        for layer in filter(is_batch_norm, model.modules()):
+            layer.bfloat16()
+    if network.lora is not None:
+        seed_all(wanted.spec.run_seed)
+        model = _with_adapters(model, network.task, network.lora)
     return model, _image_processor(wanted.folder) if wanted.preprocesses else None
+
+
+def _with_adapters(model: Any, task: str, settings: dict[str, Any]) -> Any:
+    """Without peft's wrapper, which only passes calls on, and hides the model's arguments."""
+    try:
+        import peft
+    except ModuleNotFoundError as error:
+        raise UserError(f"lora needs the package {error.name}. Install it.") from error
+
+    known = [each.name for each in fields(peft.LoraConfig) if each.init]
+    for name in sorted(settings.keys() - set(known)):
+        raise UserError(f"lora: peft has no '{name}'. {suggestion(name, known)}")
+    try:
+        config = peft.LoraConfig(**{"task_type": _PEFT_TASKS.get(task)} | settings)
+        return peft.get_peft_model(model, config).get_base_model()
+    except (TypeError, ValueError) as error:
+        kinds = ("Linear", "Conv1D")
+        layers = (name for name, part in model.named_modules() if type(part).__name__ in kinds)
+        names = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+        raise UserError(f"lora: {cause_in(str(error))} Its linear layers are {names}.") from error
 
 
 def _config(wanted: _Wanted, args: dict[str, Any]) -> Any:

@@ -18,6 +18,10 @@ def seed_all(seed: int) -> None:
         seed_one(seed)
 
 
+def is_batch_norm(layer: Any) -> bool:
+    return "BatchNorm" in type(layer).__name__
+
+
 def dropout_rates(model: Any) -> dict[tuple[Any, str], float]:
     return {
         (part, name): rate

@@ -106,6 +106,7 @@ class Objective(torch.nn.Module):
         self.model, self.network, self.spec = network.model, network, spec
         self.preprocessing = network.preprocessing
         self.half_type = _HALVES.get(spec.cell.precision)
+        self.gets_bfloat16 = spec.cell.precision == "bfloat16"  # as its weights are
         self.shifts_labels = False  # so that each position is scored on the next token
         self.ignored = IGNORED  # the label that the model's own loss skips
         self.counters: list[tuple[Any, str]] = []  # the attributes that a training pass changes
@@ -117,6 +118,8 @@ class Objective(torch.nn.Module):
 
     def answer(self, labels: Tensor, *inputs: Tensor) -> Any:
         arrays = [self.preprocessing(inputs[0]), *inputs[1:]] if self.preprocessing else [*inputs]
+        if self.gets_bfloat16:
+            arrays = [each.bfloat16() if each.is_floating_point() else each for each in arrays]
         if self.ignored != IGNORED:
             labels = labels.where(labels != IGNORED, self.ignored)
         if self.half_type is None:

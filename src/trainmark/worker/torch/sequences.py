@@ -113,7 +113,9 @@ def _sees_token(objective: Objective, batch: Batch, start: int, is_a_test: bool)
     plain, changed = logits(x), logits(_changed(x, slice(1), slice(start, None)))
     if len(plain) <= start:
         return True
-    is_coarse = objective.spec.cell.precision == "tf32" or objective.half_type is not None
+    is_coarse = (
+        objective.spec.cell.precision in ("tf32", "bfloat16") or objective.half_type is not None
+    )
     rounding = _COARSE_ROUNDING if is_coarse and watch.reads_values else _ROUNDING
     least = rounding * distance(changed[start:], plain[start:])
     leak = distance(changed[:start], plain[:start])

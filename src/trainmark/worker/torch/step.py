@@ -17,6 +17,11 @@ from trainmark.worker.torch.objective import Objective
 from trainmark.worker.workload import State
 
 Batch = Sequence[Tensor]
+_WAYS: dict[str | None, dict[str, Any]] = {
+    "fused": {"fused": True},
+    "foreach": {"foreach": True},
+    "loop": {"foreach": False, "fused": False},
+}
 
 
 @dataclass(frozen=True)
@@ -119,8 +124,9 @@ def _optimizers(settings: Optimizer, trained: Trained) -> list[Any]:
         # The fused SGD does not take sharded tensors.
         is_sharded_sgd = is_sgd and hasattr(every[0], "placements")
         fused = (all(each.is_floating_point() for each in every) and not is_sharded_sgd) or None
+        way = _WAYS.get(settings.implementation, {"fused": fused})
         groups = [{"params": group, "weight_decay": decay} for decay, group in dense.items()]
-        optimizers.append(_with_state(kinds[settings.name](groups, fused=fused, **momentum)))
+        optimizers.append(_with_state(kinds[settings.name](groups, **way, **momentum)))
     if sparse:
         kind = torch.optim.SGD if is_sgd else torch.optim.SparseAdam
         optimizers.append(_with_state(kind(sparse, **momentum), is_sparse=not is_sgd))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from trainmark.spec.cell import Cell
 from trainmark.worker.outcomes import Unsupported
 from trainmark.worker.torch.devices import Place
+from trainmark.worker.torch.modes import is_batch_norm
 from trainmark.worker.torch.trial import Trial
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -60,11 +62,19 @@ def recompute(blocks: list[Any]) -> None:
 
 def shard(objective: Any, blocks: list[Any], place: Place) -> None:
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(place.device.type, (place.size,))
-    for module in (*blocks, objective):
-        fully_shard(module, mesh=mesh)
+    policy = MixedPrecisionPolicy()
+    if place.spec.cell.precision == "mixed_bfloat16":
+        # Batch norm's weights must have the type of its statistics.
+        for layer in filter(is_batch_norm, list(objective.modules())):
+            fully_shard(layer, mesh=mesh)
+        policy, objective.gets_bfloat16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32), True
+    for block in blocks:
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    # Its arguments include the targets, which must not be rounded.
+    fully_shard(objective, mesh=mesh, mp_policy=replace(policy, cast_forward_inputs=False))
 
 
 def replicate(objective: Any, place: Place, some_unused: bool) -> Any:

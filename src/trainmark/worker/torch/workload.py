@@ -47,11 +47,14 @@ class TorchWorkload(Workload):
         network = load_network(job, samples[0], tokens.vocabulary if tokens else None)
         self.model, objective = network.model, Objective(network, spec)
         objective.may_lack_labels = any(each.lacks_labels for each in samples)
+        if spec.cell.precision == "bfloat16" and spec.network.library != "transformers":
+            self.model.bfloat16()
         techniques.choose_rnn_kernel(self.model, spec.cell)
         if spec.cell.checkpointing:
             techniques.recompute(techniques.blocks_of(self.model))
         self._trial = trial = self._tried_out(objective, samples[0])
         self._parameters = sum(each.numel() for each in self.model.parameters())
+        self._trainable = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
         undecayed = without_decay(self.model)
         reducer, forward = techniques.distributed(objective, place, trial)
         trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -129,7 +132,13 @@ class TorchWorkload(Workload):
     def size(self) -> Cost:
         tokens = self._tokens / self._samples if self._samples else None
         forward, training = self._trial.forward_flops, self._trial.training_flops
-        return Cost(self._parameters, forward, tokens=tokens, training_flops=training)
+        return Cost(
+            self._parameters,
+            forward,
+            tokens=tokens,
+            training_flops=training,
+            trainable_parameters=self._trainable,
+        )
 
     def evidence(self, observed: Callable[..., Any]) -> Evidence:
         trainer, cell = self.trainer, self.job.spec.cell
