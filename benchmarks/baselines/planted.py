@@ -1,6 +1,6 @@
 """A small training script. Each word on its command line plants a bug or makes a harmless change.
 
-python planted.py text|images [bfloat16] [CHANGE ...]
+    python planted.py text|images [bfloat16] [CHANGE ...]
 """
 
 import os
@@ -148,9 +148,7 @@ for _ in range(1000):
                 logits = trained(x, attention_mask=None if on("mask") else mask)
             logits = logits.softmax(-1) if on("double-softmax") else logits
             y = y.roll(1) if on("label-shift") else y
-            loss = functional.cross_entropy(
-                logits.float(), y, label_smoothing=0.1 * on("smoothing")
-            )
+            loss = functional.cross_entropy(logits.float(), y, label_smoothing=0.1 * on("smoothing"))
             loss = loss * (2 if on("loss-scale") else 1) / (1 if on("undivided") else parts)
             scaler.scale(loss).backward()
         if number % parts == 0:

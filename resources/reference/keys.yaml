@@ -68,7 +68,10 @@ Dataset:
   target: The column or array that it predicts.
   text: The column of a table that holds text.
   tokenizer: [a `transformers` network's own, "A hub name, a folder, or `bytes`."]
-  sequence_length: ["128", The tokens in each sample of text.]
+  sequence_length: ["128", The most tokens in a sample of text.]
+  target_length: ["`sequence_length`", "The most tokens in a completion, under `task: seq2seq`."]
+  loss_on: The tokens of [chat data](../docs/fine-tuning.md#chat-data) that a `causal-lm` learns.
+  packing: Fills each row with several whole samples, which [do not see one another](../docs/fine-tuning.md#packing).
   encoding: [UTF-8, "The encoding of a text file that has no byte-order mark, such as `cp1252`."]
   decimal: [from its other numbers, "A table's decimal mark, if a value such as 1.688 has two readings."]
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from trainmark.spec.errors import suggestion
 
 Item = TypeVar("Item")
+SEQUENCE_LENGTH = 128
 
 
 def tidy_key(key: object) -> str:
@@ -96,15 +97,25 @@ class Dataset(Section):
     text: str | None = None
     tokenizer: str | None = None
     sequence_length: Annotated[Count, Field(ge=2)] | None = None
+    target_length: Count | None = None
+    loss_on: Word[Literal["answers", "all"]] = "answers"
+    packing: bool = False
     encoding: str | None = None
     decimal: Word[Literal["point", "comma"]] | None = None
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
+        if self.packing and (self.target or self.target_length):
+            raise ValueError("packing is for causal-lm, which has no target. Remove one of them.")
+        if self.target and self.target_length:
+            raise ValueError(
+                "target_length is for seq2seq, which learns the completion. Remove it."
+            )
         return self.exactly_one(("path", "synthetic"))
 
     @property
     def is_text(self) -> bool:
         by_name = (self.path or "").lower().endswith((".txt", ".md", ".jsonl", ".ndjson", ".json"))
         stated = self.text or self.tokenizer or self.sequence_length
+        stated = stated or self.packing or self.target_length
         return bool(stated or (by_name and not self.target))

@@ -271,10 +271,12 @@ def test_messages_go_through_the_tokenizers_chat_template(read, tmp_path):
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     made = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", bos_token="<s>")
     made.chat_template = "<s>{% for m in messages %} {{ m.role }} {{ m.content }}{% endfor %}"
+    made.chat_template += "{% if add_generation_prompt %} assistant{% endif %}"
     made.save_pretrained(tmp_path / "words")
     line = json.dumps({"messages": chat("ping", "pong")})
     arrays = read("c.jsonl", line, tokenizer=str(tmp_path / "words"), sequence_length=6)[1]
-    assert arrays["x_train"].tolist() == [[1, 2, 4, 3, 5, 0]]
+    assert arrays["x_train"].tolist() == [[1, 2, 4, 3, 5]]
+    assert arrays["y_train"].tolist() == [[-100, -100, -100, -100, 5]]
 
 
 def test_what_an_older_reader_prepared_is_read_again(read, monkeypatch):

@@ -46,6 +46,8 @@ def from_transformers(folder, kind, task, **args):
     sizes = {
         "gpt2": {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_positions": 32},
         "distilbert": {"n_layers": 2, "dim": 16, "n_heads": 2, "hidden_dim": 32},
+        "lfm2": {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2}
+        | {"num_key_value_heads": 2, "intermediate_size": 32, "full_attn_idxs": [1]},
     }
     definition = {
         "library": "transformers",

@@ -26,7 +26,9 @@ def pretrained(folder, kind="llama", **sizes):
         model = transformers.LlamaForCausalLM(config)
     else:
         tiny = {"d_model": 32, "d_ff": 48, "d_kv": 16, "num_layers": 2, "num_heads": 2}
-        config = transformers.T5Config(259, dropout_rate=0.0, decoder_start_token_id=0, **tiny)
+        config = transformers.T5Config(
+            vocab_size=259, dropout_rate=0.0, decoder_start_token_id=0, **tiny
+        )
         model = transformers.T5ForConditionalGeneration(config)
     model.bfloat16().save_pretrained(folder / kind)
     return str(folder / kind)

@@ -24,7 +24,7 @@ from trainmark.spec.run import DataSpec
 
 BUILTIN = tuple(BUILTINS)
 _ARRAYS = ("x_train", "y_train", "x_test", "y_test")
-_READERS = 3  # goes up when the same files are read otherwise, so that they are read again
+_READERS = 4  # goes up when the same files are read otherwise, so that they are read again
 
 
 def describe(name: str, entry: Dataset | None, cache: Path) -> DataSpec:

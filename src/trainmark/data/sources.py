@@ -21,9 +21,10 @@ def convert(name: str, entry: Dataset, listing: Listing, scratch: Path, target: 
     left_out: list[str] = []
     path = Path(entry.path or "").expanduser()
     if entry.is_text:
-        text = tokenize(path, entry, left_out)
+        text = tokenize(path, entry, scratch, left_out)
         inputs = {called: {"train": array} for called, array in text.inputs.items()}
         targets = None if text.targets is None else {"train": text.targets}
+        entry = entry.model_copy(update={"classes": 0}) if text.tokens.layout else entry
         return write_tree(name, entry, inputs, targets, target, left_out, text.tokens)
     if (entry.inputs or entry.target) and not _is_table(path, entry):
         if not entry.inputs:

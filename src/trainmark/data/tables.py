@@ -1,5 +1,6 @@
 """A table in delimited text, JSON or Parquet: columns of numbers, or one of text, and a target."""
 
+import codecs
 import json
 import re
 import unicodedata
@@ -38,6 +39,7 @@ from trainmark.spec.errors import UserError
 
 Column: TypeAlias = "pd.Series[Any]"
 TEXT_COLUMNS = ("messages", "prompt", "completion", "text")
+_BYTES_AT_ONCE = 2**20
 _EVIDENCE = 1000  # different values of each column, which show the decimal mark
 
 
@@ -80,7 +82,7 @@ def read_text(path: Path, entry: Dataset) -> str:
 
 def read_frame(path: Path, entry: Dataset, left_out: list[str]) -> Frame:
     if path.suffix.lower() == ".parquet":
-        return Frame(_of_parquet(path), entry)
+        return Frame(next(_of_parquet(path)), entry)
     text = read_text(path, entry)
     if path.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*\{\s*"', text):
         return Frame(_of_json(text), entry)
@@ -96,6 +98,34 @@ def read_frame(path: Path, entry: Dataset, left_out: list[str]) -> Frame:
     width, lines = len(table.headers), pd.Index([row.line for row in table.rows], name="line")
     rows = [row.values[:width] + [""] * (width - len(row.values)) for row in table.rows]
     return Frame(pd.DataFrame(rows, lines, table.headers, object), entry, table.delimiter)
+
+
+def read_frames(path: Path, entry: Dataset, left_out: list[str]) -> Iterator[Frame]:
+    """In parts, if it is Parquet or JSON Lines, so that memory does not grow with the file."""
+    if path.suffix.lower() == ".parquet":
+        yield from (Frame(cells, entry) for cells in _of_parquet(path, in_parts=True))
+    elif _has_an_object_a_line(path, entry):
+        with path.open("rb") as stream:
+            first = 1
+            while lines := stream.readlines(_BYTES_AT_ONCE):
+                if (text := decode_text(b"".join(lines), entry.encoding, "encoding:")).strip():
+                    yield Frame(_of_json(text, first), entry)
+                first += len(lines)
+    else:
+        yield read_frame(path, entry, left_out)
+
+
+def _has_an_object_a_line(path: Path, entry: Dataset) -> bool:
+    """Any other file is read whole, which names what is wrong with it or finds its layout."""
+    check_size(path.name, path.stat().st_size)
+    with path.open("rb") as stream:
+        if entry.encoding and stream.peek().startswith(codecs.BOM_UTF8):
+            return False
+        try:
+            lines = (decode_text(line, entry.encoding).strip() for line in stream)
+            return all(re.match(r'\{\s*"', line) and line[-1] == "}" for line in lines if line)
+        except UserError:
+            return False
 
 
 def _delimited(text: str, entry: Dataset, delimiters: str) -> Table:
@@ -149,7 +179,7 @@ def _footer(table: Table) -> list[Row]:
     return []
 
 
-def _of_parquet(path: Path) -> pd.DataFrame:
+def _of_parquet(path: Path, in_parts: bool = False) -> Iterator[pd.DataFrame]:
     """By arro3, which is a tenth of the size of pyarrow."""
     from arro3.core import DataType
     from arro3.io import read_parquet
@@ -165,27 +195,34 @@ def _of_parquet(path: Path) -> pd.DataFrame:
         stream.seek(max(0, path.stat().st_size - 4))
         if stream.read() != b"PAR1":  # on which arro3 would panic
             raise UserError("it cannot be read as a table, as it is not a whole Parquet file.")
-    try:
-        table = read_parquet(path).read_all()
-        of_pandas = json.loads(table.schema.metadata.get(b"pandas", b"{}"))
+
+    def cells_of(table: Any, first: int) -> pd.DataFrame:
+        of_pandas = json.loads(metadata.get(b"pandas", b"{}"))
         columns = [
             (name, values_of(each))
             for name, each in zip(table.column_names, table.columns, strict=True)
             if name not in of_pandas.get("index_columns", [])
         ]
-    except (KeyboardInterrupt, SystemExit):
+        rows = pd.RangeIndex(first, first + table.num_rows, name="row")
+        cells = pd.DataFrame(dict(enumerate(values for _, values in columns)), rows)
+        return cells.set_axis([name.strip() for name, _ in columns], axis="columns")
+
+    try:
+        reader, first = read_parquet(path), 1
+        metadata = reader.schema.metadata
+        for part in reader if in_parts else [reader.read_all()]:
+            yield cells_of(part, first)
+            first += part.num_rows
+    except (GeneratorExit, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a panic in arro3 is no Exception
         cause = str(error).strip().partition("\n")[0].rstrip(".")[:120]
         raise UserError(f"it cannot be read as a table ({cause}). Save it again.") from error
-    rows = pd.RangeIndex(1, table.num_rows + 1, name="row")
-    cells = pd.DataFrame(dict(enumerate(values for _, values in columns)), rows)
-    return cells.set_axis([name.strip() for name, _ in columns], axis="columns")
 
 
-def _of_json(text: str) -> pd.DataFrame:
+def _of_json(text: str, first_line: int = 1) -> pd.DataFrame:
     records, counts = dict[int, Any](), "line"
-    for line, value in json_values(text):
+    for line, value in json_values(text, first_line):
         if line in records:
             raise UserError(f"line {line} holds two values. Put each on a line of its own.")
         records[line] = value

@@ -50,18 +50,19 @@ def _refusal(before: str, problem: str, option: str | None, names: str) -> UserE
     return UserError(f"line {line} {problem}. Correct it and save the file as UTF-8{other}.")
 
 
-def json_values(text: str) -> Iterator[tuple[int, Any]]:
+def json_values(text: str, first_line: int = 1) -> Iterator[tuple[int, Any]]:
     """Each value, with the line on which it begins."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates)
     text = text if "\n" in text else text.replace("\r", "\n")
-    line, before, end = 1, 0, 0
+    line, before, end = first_line, 0, 0
     while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):
         line, before = line + text.count("\n", before, start), start
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            place = f"line {error.lineno}, column {error.colno}"
-            begun = f", in the value that begins on line {line}" if error.lineno > line else ""
+            wrong = first_line + error.lineno - 1
+            place = f"line {wrong}, column {error.colno}"
+            begun = f", in the value that begins on line {line}" if wrong > line else ""
             raise UserError(
                 f"{place} is not valid JSON ({error.msg.removesuffix(' at')}){begun}. Correct it."
             ) from error

@@ -11,7 +11,7 @@ from typing import Any
 from trainmark.data import datasets
 from trainmark.paths import StudyFolder
 from trainmark.plan.rehearsal import rehearsal_of
-from trainmark.sections import Dataset
+from trainmark.sections import SEQUENCE_LENGTH, Dataset
 from trainmark.spec.cell import AXES, COUNTED, DOTTED, LARGEST, OF_COMMANDS, Cell, as_level
 from trainmark.spec.commands import placeholders
 from trainmark.spec.errors import UserError
@@ -183,10 +183,26 @@ def datasets_of(
         if entry and entry.is_text and not entry.tokenizer and own and own.transformers:
             name = f"{name} ({own.transformers})"
             entry = entry.model_copy(update={"tokenizer": own.transformers})
+        if entry and entry.is_text and (keys := _keys_for(found.spec, entry)):
+            is_shared = len({each.spec.task for each in networks.values()}) > 1
+            name = f"{name} for {found.spec.task}" if is_shared else name
+            entry = entry.model_copy(update=keys)
         if name not in described:
             entries[name], described[name] = entry, datasets.describe(name, entry, cache)
         data[network] = described[name]
     return data, entries
+
+
+def _keys_for(network: NetworkSpec, entry: Dataset) -> dict[str, Any]:
+    """The task decides how the samples of a text become inputs and labels."""
+    if entry.packing and (network.library, network.task) != ("transformers", "causal-lm"):
+        raise UserError("dataset: packing needs a `transformers` network with `task: causal-lm`.")
+    if network.task == "seq2seq":
+        if entry.target:
+            raise UserError("dataset: seq2seq learns the `completion` column. Remove `target`.")
+        return {"target_length": entry.target_length or entry.sequence_length or SEQUENCE_LENGTH}
+    keys: dict[str, Any] = {"target_length": None} if entry.target_length else {}
+    return keys if network.task == "causal-lm" or entry.target else keys | {"loss_on": "all"}
 
 
 def check_network(
@@ -219,6 +235,8 @@ def check_network(
         raise UserError(f"a saved model takes no arguments. Remove args.{axes[0]} from the grid.")
     if network.task != "classification" and len(data.input_shape) != 1:
         raise UserError(f"{network.task} needs text or token ids, and '{data.name}' has neither.")
+    if network.task == "seq2seq" and data.layout != "pairs":
+        raise UserError(f"seq2seq needs prompts and completions, and '{data.name}' has none.")
     if network.task == "classification" and data.tokens and not data.classes and not network.loss:
         raise UserError(
             f"dataset '{data.name}' has no classes. Give the network `task: causal-lm` or "

@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args
 from trainmark.spec.cell import COUNTED, Cell, Kind
 from trainmark.spec.home import each_text, with_home
 
-Task = Literal["classification", "causal-lm", "masked-lm"]
+Task = Literal["classification", "causal-lm", "masked-lm", "seq2seq"]
 Library = Literal["transformers", "timm", "torchvision"]
 OptimizerName = Literal["sgd", "adam", "adamw", "none", "model"]
 Implementation = Literal["fused", "foreach", "loop"]
@@ -97,6 +97,8 @@ class Tokens:
     mask: int | None = None
     special: tuple[int, ...] = ()  # which are never masked
     pad: int | None = None
+    # If it comes with labels: on its answers, on documents that share rows, or for a decoder.
+    layout: Literal["answers", "packed", "pairs"] | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,10 @@ class DataSpec:
     left_out: tuple[str, ...] = field(default=(), compare=False)  # what its files hold besides
     inputs: tuple[str, ...] = ()  # the names of its input arrays, if it has several or is text
     tokens: Tokens | None = None
+
+    @property
+    def layout(self) -> str | None:
+        return self.tokens.layout if self.tokens else None
 
     @property
     def has_one_input(self) -> bool:
@@ -232,6 +238,7 @@ class RunSpec:
             self.network.lora is not None
             or self.cell.precision == "bfloat16"
             or self.training.optimizer.implementation
+            or self.data.layout
             or any(axis.startswith("lora.") for axis, _ in self.cell.dotted)
         )
 

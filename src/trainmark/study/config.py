@@ -145,6 +145,8 @@ class Network(Section):
             raise ValueError("a source loads its own weights. Remove pretrained.")
         if self.lora is not None and not self.transformers:
             raise ValueError("lora needs a `transformers` network. A source can call peft itself.")
+        if self.task == "seq2seq" and not self.transformers:
+            raise ValueError("seq2seq needs a `transformers` network, such as google-t5/t5-small.")
         if self.task != "classification" and (self.timm or self.torchvision):
             raise ValueError("timm's and torchvision's networks classify images. Remove task.")
         return self

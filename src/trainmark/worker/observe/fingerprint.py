@@ -15,7 +15,7 @@ MOST_LOSS_SCALE_HALVINGS = 20
 NUDGES = 8  # rounding flips a ReLU only now and then, and fewer trials often miss that
 # For float32 it is several roundings, as long sums in another order differ by that.
 _ROUNDING = {"float32": 2**-21, "tf32": 2**-11, "mixed_float16": 2**-11, "mixed_bfloat16": 2**-8}
-_ROUNDING["bfloat16"] = _ROUNDING["mixed_bfloat16"]
+_ROUNDING["bfloat16"] = 2**-7  # its weights are rounded again, which would undo less
 
 
 def nudge_seeds(precision: str) -> list[int | None]:

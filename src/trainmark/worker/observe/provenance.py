@@ -13,8 +13,16 @@ from trainmark.spec.run import RunSpec
 from trainmark.worker import process
 from trainmark.worker.observe import nccl
 
-_PACKAGES = ("keras", "numpy", *process.FRAMEWORKS, "jaxlib", "transformers", "timm", "torchvision")
-_PACKAGES += ("peft",)
+_PACKAGES = (
+    "keras",
+    "numpy",
+    *process.FRAMEWORKS,
+    "jaxlib",
+    "transformers",
+    "timm",
+    "torchvision",
+    "peft",
+)
 
 
 def describe_machine(threads: int, accelerator: str | None, spec: RunSpec | None = None) -> Machine:

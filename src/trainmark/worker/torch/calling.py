@@ -126,9 +126,12 @@ def _of_transformers(model: Any, known: Any, spec: RunSpec, padding: Padding | N
     slots: list[Slot] = []
     for number, name in enumerate(spec.data.inputs or ("",)):
         if padding and number == padding.array:
-            slots.append(MASK if MASK in known else None)
+            # transformers keeps packed documents apart by their positions, unless it gets a mask.
+            slots.append(MASK if MASK in known and spec.data.layout != "packed" else None)
         elif name in known or not number:
             slots.append(name if name in known else model.main_input_name)
+        elif spec.data.layout == "packed":
+            raise UserError(f"{type(model).__name__} takes no positions. Turn `packing` off.")
         else:
             raise UserError(
                 f"{type(model).__name__} takes no '{name}'. Remove it from the dataset's `inputs`."

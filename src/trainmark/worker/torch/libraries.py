@@ -18,9 +18,13 @@ from trainmark.worker.torch.modes import is_batch_norm, seed_all
 from trainmark.worker.torch.preprocessing import Preprocessing, Transform
 from trainmark.worker.torch.samples import Samples
 
-_AUTO_CLASSES = {"causal-lm": "AutoModelForCausalLM", "masked-lm": "AutoModelForMaskedLM"}
+_AUTO_CLASSES = {
+    "causal-lm": "AutoModelForCausalLM",
+    "masked-lm": "AutoModelForMaskedLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
 # By these, peft also trains a new head.
-_PEFT_TASKS = {"classification": "SEQ_CLS", "causal-lm": "CAUSAL_LM"}
+_PEFT_TASKS = {"classification": "SEQ_CLS", "causal-lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}
 _KERNELS = ("attn_implementation", "experts_implementation")
 _NO_HUB_CODE = {"trust_remote_code": False}
 # Those of transformers' Trainer, which takes seconds to import.
@@ -35,6 +39,7 @@ class _Wanted:
     outputs: int
     vocabulary: int | None  # the data's kinds of token
     pad: int | None  # the token that it pads with
+    longest: int  # the tokens in a row of its inputs or labels
 
     @property
     def preprocesses(self) -> bool:
@@ -47,7 +52,8 @@ def library_model(
 ) -> tuple[Any, Preprocessing | None, dict[str, Any]]:
     """The model, its own preprocessing, and what each call of it needs besides a batch."""
     network, pad = spec.network, samples.padding.token if samples.padding else None
-    wanted = _Wanted(spec, folder, outputs, vocabulary, pad)
+    longest = max(samples.split.x.shape[1:2] + samples.split.y.shape[1:2])
+    wanted = _Wanted(spec, folder, outputs, vocabulary, pad, longest)
     model, transform = _BUILDERS[network.library](wanted)  # type: ignore[index]
     preprocessing, size = None, spec.data.input_shape[:2]
     if transform:
@@ -67,8 +73,10 @@ def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
     if wanted.preprocesses:
         args.pop("image_size", None)
     config = _config(wanted, args)
+    if network.task == "seq2seq":
+        _fit_decoder(config, wanted.pad)
     if wanted.vocabulary:
-        _check_fits(config.get_text_config(), wanted.vocabulary, data.input_shape[0])
+        _check_fits(config.get_text_config(), wanted.vocabulary, wanted.longest)
     kind = "Image" if len(data.input_shape) == 3 else "Sequence"
     name = _AUTO_CLASSES.get(network.task, f"AutoModelFor{kind}Classification")
     # What starts at random is drawn in float32, so that it is the same in every precision.
@@ -156,6 +164,14 @@ def _config(wanted: _Wanted, args: dict[str, Any]) -> Any:
         config = AutoConfig.from_pretrained(wanted.folder, **settings | _NO_HUB_CODE)
     config.architectures = config.architectures or []  # a task with two classes looks through them
     return config
+
+
+def _fit_decoder(config: Any, pad: int | None) -> None:
+    if not config.is_encoder_decoder:
+        raise UserError(f"{config.model_type} has no encoder and decoder, which seq2seq needs.")
+    for name in ("pad_token_id", "decoder_start_token_id"):  # which a bare architecture may lack
+        if getattr(config, name, None) is None:
+            setattr(config, name, pad)
 
 
 def _with_weights(auto: Any, folder: str, options: dict[str, Any]) -> Any:

@@ -59,6 +59,8 @@ def open_samples(spec: RunSpec, folder: Path, name: str, tokens: Tokens | None) 
     count = data.train_samples if name == "train" else data.test_samples
     split = Split.open(folder, name, count, len(data.inputs))
     padding = _padding(Split.open(folder, "train", _ROWS_AT_ONCE, len(data.inputs)), data.inputs)
+    if data.layout:
+        return _with_own_labels(split, task == "seq2seq", padding)
     if not (tokens or padding):
         return Samples(split)
     if tokens and split.x.dtype == np.uint8:  # which would be taken for pixels
@@ -82,6 +84,17 @@ def open_samples(spec: RunSpec, folder: Path, name: str, tokens: Tokens | None) 
     labels = np.where(real & (labels >= 0), labels, IGNORED).astype(np.int32)
     counts = (labels[:, int(task == "causal-lm") :] != IGNORED).sum(axis=1)
     return Samples(Split(ids, labels, split.more), counts.clip(_NEARLY_NONE), lengths, padding)
+
+
+def _with_own_labels(split: Split, has_decoder: bool, padding: Padding | None) -> Samples:
+    """Chat data comes with its labels, so it stays on disk. A decoder's tokens count too."""
+    counts, lengths = np.zeros(len(split.x)), np.zeros(len(split.x), int)
+    for start in range(0, len(split.x), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        counts[rows] = (split.y[rows, int(not has_decoder) :] != IGNORED).sum(axis=1)
+        lengths[rows] = split.more[0][rows].sum(axis=1) + has_decoder * counts[rows]
+        split.release()
+    return Samples(split, counts.clip(_NEARLY_NONE), lengths, padding)
 
 
 def _padding(split: Split, names: tuple[str, ...]) -> Padding | None:

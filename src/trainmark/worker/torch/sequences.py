@@ -127,6 +127,29 @@ def _sees_token(objective: Objective, batch: Batch, start: int, is_a_test: bool)
     return not least or distance(changed[start], plain[start]) > least
 
 
+def check_documents_stay_apart(objective: Objective, batch: Batch) -> None:
+    """Some models, and some attention kernels, take a packed row for one long text."""
+    labels, x, mask, _ = batch
+    half, places = x.shape[1] // 2, torch.arange(x.shape[1], device=x.device)
+    positions = places.where(places < half, places - half).expand_as(x)
+
+    def logits(ids: Tensor) -> Tensor:
+        with on_training_paths(objective.model):
+            return answered(objective, [labels, ids, mask, positions])["logits",].detach()
+
+    plain, changed = logits(x), logits(_changed(x, slice(None), slice(half)))
+    leak = distance(changed[:, half:], plain[:, half:])
+    least = 10 * distance(logits(x), plain)
+    if any("expert" in name for name, _ in objective.model.named_parameters()):
+        is_coarse = objective.spec.cell.precision in ("tf32", "bfloat16")
+        least += (_COARSE_ROUNDING if is_coarse else _ROUNDING) * distance(changed, plain)
+    if leak > least:
+        raise UserError(
+            f"Network '{objective.spec.cell.network}' lets a packed document see the one before "
+            "it. Turn `packing` off."
+        )
+
+
 def _changed(x: Tensor, rows: slice, columns: slice) -> Tensor:
     """With other values there. Tokens stay within the range of those that the batch has."""
     x, low, high = x.clone(), x.min(), x.max()

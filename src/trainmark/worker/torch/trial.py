@@ -123,6 +123,8 @@ def _experiment(objective: Objective, callings: list[Calling], batch: Batch) -> 
         objective.shifts_labels = sequences.sees_its_own_token(objective, batch) and (
             is_ours or not sequences.shifts_its_labels(objective, batch)
         )
+    if objective.spec.data.layout == "packed":
+        sequences.check_documents_stay_apart(objective, batch)
     if network.metric not in (None, "loss") and not (
         objective.in_training.metric or (objective.in_a_test and objective.in_a_test.metric)
     ):
