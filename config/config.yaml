@@ -49,6 +49,11 @@ networks:
     transformers: gpt2 # the architecture, with random weights; or a hub's name, or a folder
     task: causal-lm
     args: {n_layer: 4, n_embd: 256, n_head: 4, n_positions: 128, vocab_size: 4096, attn_pdrop: 0.0}
+  smollm2:
+    transformers: HuggingFaceTB/SmolLM2-135M-Instruct # 270 MB, fetched when the study is planned
+    task: causal-lm
+    pretrained: true
+    lora: {lora_alpha: 16, target_modules: [q_proj, v_proj]}
   timm-resnet18: {timm: resnet18}
   timm-vit-tiny: {timm: vit_tiny_patch16_224, args: {patch_size: 4}}
   compute-bound: {source: mlp, args: {units: 4096}} # at a large batch, its products take the time
@@ -162,6 +167,24 @@ studies:
     optimizer: {name: adamw, weight_decay: 0.1, clip_norm: 1.0, warmup_steps: 5, schedule: cosine}
     steps: 30
     interleave: true
+    repeats: 3
+
+  fine-tuning:
+    description: LoRA against full fine-tuning of SmolLM2-135M, with bfloat16 and checkpointing.
+    dataset: random-tokens # or your own: {path: chat.jsonl} under `datasets`
+    grid:
+      network: smollm2
+      device: [gpu, cpu]
+      batch: 8
+      lora.r: [0, 16] # 0 is full fine-tuning
+      precision: [float32, bfloat16]
+      checkpointing: [false, true]
+    exclude:
+      - {precision: float32, checkpointing: true}
+      - {device: cpu, precision: bfloat16} # most CPUs only emulate it
+    baseline: {lora.r: 0, precision: float32, checkpointing: false}
+    optimizer: {name: adamw, learning_rate: 0.0001, clip_norm: 1.0}
+    steps: 20
     repeats: 3
 
   resnet-vs-vit:

@@ -160,6 +160,7 @@ Selector:
   network: [required, The name of a network of yours or a built-in one.]
   device: [required, The name of a profile. `all` stands for every profile that has no `each`.]
   batch: ["required, except for commands", "The global batch, which the replicas share. `max` finds the largest that trains."]
+  replica_batch: "The samples on each replica, in place of `batch`, which is then this times the replicas."
   framework: ["`tensorflow`", A network that only PyTorch can train has `torch` by default.]
   precision: ["`float32`", "The type of the arithmetic. With `bfloat16`, a PyTorch module's weights have it too."]
   jit: ["`false`", "Compiles the step with XLA or `torch.compile`. It is always true under JAX and on TPUs."]

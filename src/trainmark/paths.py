@@ -88,6 +88,10 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.root / f"checkpoint-{step:012d}.npz"
 
+    def shards(self, checkpoint: Path) -> Path:
+        """The folder beside it, with each rank's part of a sharded model."""
+        return checkpoint.with_suffix(".shards")
+
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
         return sorted(self.root.glob("checkpoint-*.npz"))

@@ -159,7 +159,7 @@ class Workers:
     def finish_all(self, jobs, plant=""):
         """One after the other in one process, which spares each the import of its framework."""
         for job in jobs.values():
-            Path(job.run_dir).mkdir(parents=True)
+            Path(job.run_dir).mkdir(parents=True, exist_ok=True)
             Path(job.run_dir, "job.json").write_text(job.to_json())
         spec = next(iter(jobs.values())).spec
         program = IN_ONE_PROCESS if spec.workload == "keras" else NATIVELY

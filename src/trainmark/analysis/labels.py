@@ -3,10 +3,19 @@
 from collections.abc import Iterable, Mapping
 
 from trainmark.analysis.load import CellRuns
-from trainmark.spec.cell import AXES, COUNTED, LARGEST, always_compiles, as_typed, axes_of
+from trainmark.spec.cell import (
+    AXES,
+    COUNTED,
+    LARGEST,
+    REPLICA_BATCH,
+    always_compiles,
+    as_typed,
+    axes_of,
+)
 
 _AXIS_NAMES = {"batch": "Batch size", "jit": "JIT", "rnn_kernel": "RNN kernel"}
 _AXIS_NAMES |= {"accumulate": "Micro-batches", "compile_mode": "Compile mode"}
+_AXIS_NAMES |= {REPLICA_BATCH: "Batch per replica"}
 # Values that say nothing away from their axis.
 _PHRASES = {
     "batch": "batch {}",
@@ -85,4 +94,5 @@ def varying_axes(cells: list[CellRuns]) -> list[str]:
         axis
         for axis in axes_of(row.cell for row in cells)
         if len({level(row, axis) for row in (free if axis == "jit" else cells)}) > 1
+        if axis != "batch" or not all(row.cell.replica_batch for row in cells)
     ]

@@ -217,6 +217,7 @@ def grid_yaml(cell: Cell, summary: Summary) -> str:
         axis: _as_written(level) if axis not in AXES else level
         for axis, level in cell.levels.items()
         if axis in summary.labels.axes or axis not in defaults or level != defaults[axis]
+        if axis != "batch" or not cell.replica_batch
     }
     return yaml.safe_dump({"grid": stated}, sort_keys=False, allow_unicode=True)
 

@@ -144,7 +144,7 @@ def baseline_rows(
     """The rows of each row's baseline cell. One `batch: max` is compared with another."""
 
     def as_written(row: CellRuns) -> Cell:
-        return replace(row.cell, batch=LARGEST) if row.largest else row.cell
+        return replace(row.cell, batch=LARGEST) if row.largest else row.cell.as_stated
 
     by_cell = grouped((cell, row) for row in cells for cell in {row.cell, as_written(row)})
     axes = axes_of(by_cell)
@@ -161,7 +161,7 @@ def scaling_efficiencies(cells: list[CellRuns]) -> dict[CellRuns, Speedup]:
     """Speed-up over one replica of the same hardware, divided by the number of replicas."""
 
     def task(row: CellRuns) -> tuple[Cell, str]:
-        return replace(row.cell, device="", strategy="auto"), row.shape.kind
+        return replace(row.cell.as_stated, device="", strategy="auto"), row.shape.kind
 
     singles = grouped((task(row), row) for row in cells if row.replicas == 1)
     found = {}

@@ -7,7 +7,7 @@ from pathlib import Path
 from trainmark.data import datasets
 from trainmark.paths import StudyFolder
 from trainmark.sections import Dataset, Synthetic
-from trainmark.spec.cell import COUNTED
+from trainmark.spec.cell import COUNTED, REPLICA_BATCH
 from trainmark.spec.run import NO_DATA, DataSpec, RunSpec, Training
 from trainmark.study.config import Device
 from trainmark.study.study import Study
@@ -22,12 +22,13 @@ SECONDS = 1.0
 
 def rehearsal_of(study: Study, cache: Path) -> Study:
     devices = {name: _stand_in(device) for name, device in study.devices.items()}
-    specs = _with_few_batches(study)
-    sizes = sorted({spec.cell.batch for spec in specs})
+    is_weak = bool(study.specs[0].cell.replica_batch)
+    specs = list(study.specs) if is_weak else _with_few_batches(study)
+    sizes = sorted({spec.cell.replica_batch or spec.cell.batch for spec in specs})
     splits = {2 * spec.cell.accumulate for spec in specs}
-    unit = math.lcm(BATCH_UNIT, *splits)
+    unit = math.lcm(BATCH_UNIT, *splits) // (2 if is_weak else 1)
     batches = {size: unit * rank for rank, size in enumerate(sizes, start=1)}
-    largest = max(batches.values())
+    largest = max(batches.values()) * (2 if is_weak else 1)
     batches[COUNTED] = COUNTED
     any_size = not any(spec.network.digest or spec.network.is_the_users for spec in study.specs)
     entries: dict[str, Dataset | None] = {}
@@ -38,10 +39,14 @@ def rehearsal_of(study: Study, cache: Path) -> Study:
         entries[name], data[full] = entry, datasets.describe(name, entry, cache)
 
     def shrunk(spec: RunSpec) -> RunSpec:
-        batch, source = batches[spec.cell.batch], data[spec.data]
+        cell, source = spec.cell, data[spec.data]
+        batch = batches[cell.replica_batch or cell.batch]
+        if is_weak:
+            cell = cell.moved({REPLICA_BATCH: batch})
+            batch *= devices[cell.device].replicas or 1
         return replace(
             spec,
-            cell=replace(spec.cell, batch=batch),
+            cell=replace(cell, batch=batch),
             shape=replace(devices[spec.cell.device].shape, stands_in_for=spec.shape.kind),
             data=replace(
                 source,
@@ -66,7 +71,7 @@ def rehearsal_of(study: Study, cache: Path) -> Study:
         settings=study.settings.model_copy(update=once | {"labels": labels}),
         specs=tuple(shrunk(spec) for spec in specs),
         baseline={
-            axis: batches[int(str(value))] if axis == "batch" else value
+            axis: batches[int(str(value))] if axis in ("batch", REPLICA_BATCH) else value
             for axis, value in study.baseline.items()
         },
         devices=devices,

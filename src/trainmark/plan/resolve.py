@@ -116,7 +116,7 @@ def _written_values(
 ) -> dict[str, dict[str, Any]]:
     """By kind of dotted axis. A cell holds a list or a mapping only as text."""
     written: dict[str, dict[str, Any]] = {kind: {} for kind in DOTTED}
-    for axis, text in (pair for pair in dotted if pair[0] not in OF_COMMANDS):
+    for axis, text in (pair for pair in dotted if "." in pair[0]):
         kind, _, key = axis.partition(".")
         values = settings.grid.dotted[axis]
         written[kind][key] = next(v for v in values if json.dumps(as_level(v)) == text)

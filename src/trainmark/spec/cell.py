@@ -20,6 +20,7 @@ LARGEST = 0  # the batch of a cell that says `batch: max`, until the number is f
 COUNTED = -1  # and that of a command whose grid states none
 DOTTED = ("args", "optimizer", "env", "lora")
 OF_COMMANDS = ("commit", "python")  # axes that are kept among the dotted ones
+REPLICA_BATCH = "replica_batch"  # and so is this, from which the cell's batch then follows
 _LONGEST_DOTTED_NAME = 60
 
 
@@ -69,6 +70,16 @@ class Cell:
         named = {axis: level for axis, level in levels.items() if axis in AXES}
         dotted = {axis: json.dumps(level) for axis, level in levels.items() if axis not in AXES}
         return replace(self, **named, dotted=tuple(sorted((dict(self.dotted) | dotted).items())))
+
+    @property
+    def replica_batch(self) -> int | None:
+        """Only if the grid states it."""
+        return next((int(text) for axis, text in self.dotted if axis == REPLICA_BATCH), None)
+
+    @property
+    def as_stated(self) -> "Cell":
+        """Without a batch that follows from its replicas, so that it matches on other devices."""
+        return replace(self, batch=COUNTED) if self.replica_batch else self
 
     @property
     def environment(self) -> dict[str, str]:

@@ -239,6 +239,7 @@ class RunSpec:
             or self.cell.precision == "bfloat16"
             or self.training.optimizer.implementation
             or self.data.layout
+            or self.cell.replica_batch
             or any(axis.startswith("lora.") for axis, _ in self.cell.dotted)
         )
 

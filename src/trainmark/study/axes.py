@@ -23,6 +23,7 @@ from trainmark.spec.cell import (
     AXES,
     DOTTED,
     OF_COMMANDS,
+    REPLICA_BATCH,
     CompileMode,
     Framework,
     Loop,
@@ -75,7 +76,7 @@ def _dotted_axis(written: str) -> str | None:
 
 def _axis(name: str) -> str:
     axis = _dotted_axis(name) or name.strip().lower()
-    if "." not in axis and axis not in (*AXES, *OF_COMMANDS):
+    if "." not in axis and axis not in (*AXES, *OF_COMMANDS, REPLICA_BATCH):
         raise ValueError(f"unknown axis '{axis}'. {suggestion(axis, AXES)}")
     return axis
 
@@ -95,6 +96,7 @@ class Selector(Section):
     network: Several[str] | None = None
     device: Several[str] | None = None
     batch: Several[Batch] | None = None
+    replica_batch: Several[Count] | None = None
     framework: Several[Word[Framework]] | None = None
     precision: Several[Word[Precision]] | None = None
     jit: Several[bool] | None = None

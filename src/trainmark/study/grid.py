@@ -48,6 +48,10 @@ def expand(
     axes = {"batch": [COUNTED]} if study.grid.batch is None else {}
     axes = values(study.grid, "grid") | axes
     _check_size(axes, study.least_repeats)
+    if study.grid.replica_batch and study.grid.batch:
+        raise UserError("grid: it has both batch and replica_batch. Keep one of them.")
+    if study.grid.replica_batch and study.baseline and study.baseline.batch:
+        raise UserError("baseline.batch: the grid has replica_batch. Name one of its values.")
 
     def as_it_runs(levels: dict[str, Any]) -> Cell:
         """Where a value cannot be had, the cell says what runs. It may then equal its neighbour."""
@@ -56,6 +60,8 @@ def expand(
             "jit": "compile_mode" in axes,
         }
         cell = Cell("", "", 1).moved(unstated | levels)
+        if cell.replica_batch:
+            cell = replace(cell, batch=cell.replica_batch * _replicas_of(cell.device, devices))
         if always_compiles(cell.framework, devices[cell.device].kind):
             return replace(cell, jit=True)
         has_twin = not cell.jit and True in axes.get("jit", ())
@@ -76,6 +82,15 @@ def expand(
     if not cells:
         raise UserError("exclude: it leaves the grid empty. Exclude less.")
     return Grid(cells, _baseline(values(study.baseline or Selector(), "baseline"), cells))
+
+
+def _replicas_of(name: str, devices: Mapping[str, Device]) -> int:
+    device = devices[name]
+    if not device.shape.total_replicas or device.each in ("node", "pair"):
+        raise UserError(
+            f"grid.replica_batch: device '{name}' counts its replicas as it runs. Use `batch`."
+        )
+    return device.shape.total_replicas
 
 
 def _named_values(

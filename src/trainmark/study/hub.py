@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -68,12 +69,33 @@ def _from_torchvision(name: str, pretrained: bool, folder: Path) -> None:
 
 def _from_the_hub(repository: str, patterns: list[str], folder: Path) -> None:
     from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import GatedRepoError
 
-    hf_hub_download(repository, patterns[0], local_dir=folder)
+    try:
+        hf_hub_download(repository, patterns[0], local_dir=folder, dry_run=True)
+        if patterns[1:]:
+            files = snapshot_download(
+                repository, allow_patterns=patterns, local_dir=folder, dry_run=True
+            )
+            _check_room(repository, sum(file.file_size or 0 for file in files), folder)
+        hf_hub_download(repository, patterns[0], local_dir=folder)
+    except GatedRepoError as error:
+        raise UserError(
+            f"'{repository}' is gated. Accept its terms on its page of the hub, and set HF_TOKEN "
+            "to a token of that account."
+        ) from error
     if patterns[1:]:
         snapshot_download(repository, allow_patterns=patterns[1:], local_dir=folder)
         if not any(folder.glob("*.safetensors")):
             raise ValueError("it has no weights in the safetensors format")
+
+
+def _check_room(repository: str, size: int, folder: Path) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"'{repository}' needs {size / 1e9:,.1f} GB in the cache, and only {free / 1e9:,.1f} "
+            "GB are free. Free some space, or set `cache:` to a folder on a larger disk."
+        )
 
 
 _FETCHERS: dict[Library, Callable[[str, bool, Path], None]] = {

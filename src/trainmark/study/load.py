@@ -16,7 +16,7 @@ from trainmark.study.secrets import with_aliases
 from trainmark.study.yaml_file import parse_yaml, read_yaml
 
 # A later layer that sets one of these replaces the earlier layer's choice among them.
-_ALTERNATIVES = (LENGTHS, TARGETS, ORIGINS, ("path", "synthetic"))
+_ALTERNATIVES = (LENGTHS, TARGETS, ORIGINS, ("path", "synthetic"), ("batch", "replica_batch"))
 _SECTIONS = {"studies": "study", "devices": "device", "datasets": "dataset", "networks": "network"}
 
 

@@ -45,7 +45,8 @@ def measure_run(
         timing, step_s = _warm_up(job, workload, clock)
 
     progress, state = Progress(record.started_at, hardware, timing, revision=REVISION), initial
-    if (resumed := load_checkpoint(job.run, initial, hardware)) and workload.can_resume(resumed[1]):
+    resumed = load_checkpoint(job.run, workload, initial, hardware)
+    if resumed and workload.can_resume(resumed[1]):
         progress, state = resumed
         progress.timing.resumed_at_steps.append(progress.step)
         print(f"Resuming at step {progress.step}.", flush=True)

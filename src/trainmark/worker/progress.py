@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import zipfile
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from trainmark.paths import RunFolder
 from trainmark.records.record import Curve, History, Timing
 from trainmark.spec.files import atomic_file
-from trainmark.worker.workload import State
+from trainmark.worker.workload import State, Workload
 
 CHECKPOINTS_KEPT = 2  # so that a damaged one has one to fall back on
 
@@ -97,20 +98,27 @@ def _mean(values: list[float]) -> float | None:
     return finite(sum(values) / len(values))
 
 
-def save_checkpoint(folder: RunFolder, progress: Progress, state: State) -> None:
-    """A full disk costs the checkpoint, not the run."""
+def save_checkpoint(folder: RunFolder, progress: Progress, workload: Workload, rank: int) -> None:
+    """Shards count only once the file beside them is there. A full disk does not end the run."""
+    path = folder.checkpoint(progress.step)
     try:
-        with atomic_file(folder.checkpoint(progress.step)) as stream:
+        state = workload.to_checkpoint(folder.shards(path))  # every rank takes part
+        if rank:
+            return
+        with atomic_file(path) as stream:
             np.savez(stream, *state, progress=json.dumps(asdict(progress)))
     except OSError as error:
         print(f"No checkpoint was saved at step {progress.step}: {error.strerror}.", flush=True)
-        return
+        if rank:
+            return
     for old in folder.checkpoints()[:-CHECKPOINTS_KEPT]:
         old.unlink(missing_ok=True)
+    for shards in set(folder.root.glob("*.shards")) - set(map(folder.shards, folder.checkpoints())):
+        shutil.rmtree(shards, ignore_errors=True)
 
 
 def load_checkpoint(
-    folder: RunFolder, like: State, hardware: str | None
+    folder: RunFolder, workload: Workload, like: State, hardware: str | None
 ) -> tuple[Progress, State] | None:
     """The newest usable checkpoint. Later ones are removed, or they would outlive their betters."""
     for path in reversed(folder.checkpoints()):
@@ -118,6 +126,8 @@ def load_checkpoint(
             with np.load(path) as archive:
                 progress = Progress.from_dict(json.loads(archive["progress"].item()))
                 state = [archive[f"arr_{index}"] for index in range(len(like))]
+            if progress.hardware == hardware:
+                state = workload.from_checkpoint(state, folder.shards(path))
         except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
             problem = f"is damaged ({error})"
         else:

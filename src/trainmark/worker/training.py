@@ -114,9 +114,7 @@ class Training:
         return has_enough and self.progress.training_s >= (self.spec.training.seconds or math.inf)
 
     def _save_checkpoint(self) -> None:
-        state = self.workload.snapshot()  # every rank: reading may take a collective
-        if self.world.rank == 0:
-            save_checkpoint(self.job.run, self.progress, state)
+        save_checkpoint(self.job.run, self.progress, self.workload, self.world.rank)
         self._saved_at = self.clock()
         self.timer.sensors.energy.begin_stretch()
 

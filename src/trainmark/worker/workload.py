@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 
 import numpy as np
 
@@ -73,6 +74,14 @@ class Workload(ABC):
 
     @abstractmethod
     def restore(self, state: State) -> None: ...
+
+    def to_checkpoint(self, shards: Path) -> State:
+        """What rank 0 stores. Every rank has put the rest, if any, into this folder."""
+        return self.snapshot()
+
+    def from_checkpoint(self, state: State, shards: Path) -> State:
+        """The snapshot that those two stand for."""
+        return state
 
     def can_resume(self, state: State) -> bool:
         return True

@@ -41,10 +41,8 @@ def jobs(workers):
         "packed recurrent": workers.native(**recurrent, dataset=packed, batch=4),
         "unknown key": job({"rank": 4}),
         "unknown layer": job({"target_modules": ["query"]}),
-        "mlp": workers.native("mlp"),
-        "mlp bfloat16": workers.native("mlp", precision="bfloat16"),
-        "own": workers.native(code=modules.NORMALIZED),
-        "own bfloat16": workers.native(code=modules.NORMALIZED, precision="bfloat16"),
+        "own": workers.native(code=modules.NORMALIZED, batch=128),
+        "own bfloat16": workers.native(code=modules.NORMALIZED, batch=128, precision="bfloat16"),
     }
 
 
@@ -73,9 +71,7 @@ def test_bfloat16_weights_train_as_in_a_plain_script(workers, jobs, records, nam
 def test_a_module_of_ones_own_gets_bfloat16_weights_and_inputs(workers, records):
     record = records["own bfloat16"]
     assert (record.status, record.evidence.parameter_type) == ("ok", "bfloat16"), record.reason
-    # Batch norm over the audit's few samples magnifies rounding, so it may be unable to tell.
-    assert workers.audit(record, records["own"]).verdict != "disagrees"
-    assert workers.audit(records["mlp bfloat16"], records["mlp"]).verdict == "agrees"
+    assert workers.audit(record, records["own"]).verdict == "agrees"
 
 
 def test_the_tables_count_the_adapters_and_a_new_head(workers, records):

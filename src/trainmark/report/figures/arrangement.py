@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import Labels, level
 from trainmark.analysis.summary import Row, Summary
+from trainmark.records.manifest import Layout
 from trainmark.report.figures.canvas import LOOKS, NEUTRAL, Look
 from trainmark.spec.cell import axes_of
 
@@ -39,11 +40,11 @@ class Arrangement:
         return {look: found[look] for look in self.looks.values() if look in found}
 
 
-def arrange(summary: Summary) -> Arrangement:
-    rows, varying, layout = summary.rows, summary.labels.varying, summary.manifest.layout
+def arrange(summary: Summary, layout: Layout | None = None) -> Arrangement:
+    rows, varying, layout = summary.rows, summary.labels.varying, layout or summary.manifest.layout
     axes = axes_of(row.of.cell for row in rows)
     x, colour, panel = (a if a in axes else None for a in (layout.x, layout.colour, layout.panel))
-    if x is None and "batch" not in (colour, panel) and _sweeps_batch(rows):
+    if x is None and "batch" not in (colour, panel) and "batch" in varying and _sweeps_batch(rows):
         x = "batch"
     if x and x != "batch" and len(group(rows, [x])) > MOST_CATEGORIES:
         x = None

@@ -133,6 +133,15 @@ def _speedups(quantity: Quantity, summary: Summary, plan: Arrangement) -> Iterat
         yield from _by_grid(replace(quantity, label=label), summary, plan)
 
 
+def _weak_scaling(quantity: Quantity, summary: Summary, _: Arrangement) -> Iterator[Drawing]:
+    """Along the devices, from the fewest replicas to the most."""
+    if any(row.scaling and row.of.cell.replica_batch for row in summary.rows):
+        rows = sorted(summary.rows, key=lambda row: (row.of.shape.meant_kind, row.of.replicas or 0))
+        layout = replace(summary.manifest.layout, x="device", colour=None, panel=None)
+        summary = replace(summary, rows=rows)
+        yield from _by_grid(quantity, summary, arrange(summary, layout))
+
+
 def _kernels(quantity: Quantity, summary: Summary, plan: Arrangement) -> Iterator[Drawing]:
     def remark(row: Row) -> str:
         kernel = observed(row.of.counted, "ran_rnn_kernel")
@@ -195,6 +204,7 @@ FIGURES: list[Kind] = [
     (_kernels, quantities.KERNELS),
     (_by_grid, quantities.EPOCH_TIME),
     (_by_grid, quantities.SCALING),
+    (_weak_scaling, quantities.WEAK_SCALING),
     (_by_grid, quantities.ACCURACY),
     (_by_grid, quantities.TIME_TO_TARGET),
     (_curves, curves.ACCURACY_BY_EPOCH),

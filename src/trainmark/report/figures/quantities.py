@@ -105,7 +105,19 @@ SCALING = Quantity(
     "Speed-up over one replica of the same hardware, divided by the number of replicas; 1 is "
     f"ideal. Logical CPU replicas share the same cores, so they cannot reach it. {_INTERVALS}",
     lambda row: row.scaling.ratio if row.scaling else None,
-    applies=lambda row: row.scaling is not None or _could_scale(row),
+    applies=lambda row: (
+        not row.of.cell.replica_batch and (row.scaling is not None or _could_scale(row))
+    ),
+    lacking=lambda row: "no baseline",
+    reference=1.0,
+)
+WEAK_SCALING = Quantity(
+    "weak-scaling",
+    "Weak scaling efficiency",
+    "Each replica's throughput over that of one replica alone, with the same batch on each; 1 is "
+    f"ideal. Logical CPU replicas share the same cores, so they cannot reach it. {_INTERVALS}",
+    lambda row: row.scaling.ratio if row.scaling else Estimate(1) if row.of.replicas == 1 else None,
+    applies=lambda row: bool(row.of.cell.replica_batch),
     lacking=lambda row: "no baseline",
     reference=1.0,
 )

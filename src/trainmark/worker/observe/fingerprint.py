@@ -29,9 +29,15 @@ def nudged(value: np.ndarray, precision: str, random: np.random.Generator) -> np
     return np.asarray(value * factors, value.dtype)
 
 
-def step_of(loss: float, gradients: list[np.ndarray]) -> Nudged:
-    norms = [_rounded(float(np.linalg.norm(gradient))) for gradient in gradients]
-    return Nudged(loss, sketch(gradients), norms)
+def step_of(loss: float, gradients: Iterable[np.ndarray]) -> Nudged:
+    """It holds one gradient at a time."""
+    norms = []
+
+    def measured(gradient: np.ndarray) -> np.ndarray:
+        norms.append(_rounded(float(np.linalg.norm(gradient))))
+        return gradient
+
+    return Nudged(loss, sketch(map(measured, gradients)), norms)
 
 
 def fingerprint_of(

@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from trainmark.worker.observe import fingerprint
 from trainmark.worker.observe.evidence import GRAPHED
 from trainmark.worker.torch.devices import Place
 from trainmark.worker.torch.modes import dropout_rates, is_batch_norm, without_dropout
+from trainmark.worker.torch.shards import local
 from trainmark.worker.torch.step import generators, held_here, restore, whole
 from trainmark.worker.torch.techniques import blocks_of
 from trainmark.worker.torch.trainer import Trainer
@@ -25,46 +26,54 @@ from trainmark.worker.workload import State
 def take_fingerprint(trainer: Trainer, initial: State) -> Fingerprint | None:
     """None if the model draws random numbers that cannot be turned off."""
     place, model, step = trainer.place, trainer.objective.model, trainer.step
-    spec, trainable = place.spec, len(step.parameters)
+    spec = place.spec
     normalizes = any(map(is_batch_norm, model.modules()))
     shares = place.size * spec.cell.accumulate
     indices = fingerprint.audit_batch(spec.cell.batch, shares, normalizes)
 
-    def laid_out(arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
-        return list(arrays if spec.network.is_the_users else in_keras_layout(model, iter(arrays)))
+    def laid_out(arrays: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        return arrays if spec.network.is_the_users else in_keras_layout(model, arrays)
 
     def passes(nudge_seed: int | None, random_seed: int = 0) -> Nudged:
-        weights, random = initial[:trainable], np.random.default_rng(nudge_seed)
-        if nudge_seed is not None:
-            weights = [fingerprint.nudged(each, spec.cell.precision, random) for each in weights]
-        restore(trainer.objective, step, place, [*weights, *initial[trainable:]])
+        restore(trainer.objective, step, place, initial)
+        random = np.random.default_rng(nudge_seed)
+        for parameter, weights in zip(step.parameters, initial, strict=False):
+            if nudge_seed is not None:
+                nudged = fingerprint.nudged(weights, spec.cell.precision, random)
+                local(parameter).copy_(torch.from_numpy(nudged))
         torch.manual_seed(random_seed)
         loss, gradients = _loss_and_gradients(trainer, indices[None])
-        return fingerprint.step_of(loss, laid_out(gradients))
+        found = fingerprint.step_of(loss, laid_out(gradients))
+        step.forget_gradients()
+        return found
 
     with without_dropout(model):
         steps = [passes(seed) for seed in fingerprint.nudge_seeds(spec.cell.precision)]
         if _has_drawn(trainer) and not np.isclose(passes(None, 1).loss, steps[0].loss, 1e-6):
             return None
-    weights = fingerprint.sketch(laid_out(initial[:trainable]))
+    restore(trainer.objective, step, place, initial)
+    weights = fingerprint.sketch(laid_out(map(whole, step.parameters)))
     return fingerprint.fingerprint_of(spec, indices, weights, steps)
 
 
-def _loss_and_gradients(trainer: Trainer, window: np.ndarray) -> tuple[float, list[np.ndarray]]:
+def _loss_and_gradients(trainer: Trainer, window: np.ndarray) -> tuple[float, Iterator[np.ndarray]]:
+    """The gradients are gathered one at a time, as they are asked for."""
     step, weights = trainer.step, trainer.batches.weights(window)[0]
     [(chunk, _)] = trainer.batches.chunks([window])
     for _ in range(fingerprint.MOST_LOSS_SCALE_HALVINGS):
         kept: list[Any] = []
+        step.forget_gradients()
         step.passes(trainer.micro_batches(chunk), weights.tolist(), kept)
         scale = step.scaler.get_scale() if step.scaler else 1.0
-        gradients = [
-            np.zeros(each.shape) if each.grad is None else whole(each.grad) / scale
-            for each in step.parameters
-        ]
-        step.forget_gradients()
-        if not step.scaler or all(np.isfinite(gradient).all() for gradient in gradients):
+        own = (local(each.grad) for each in step.parameters if each.grad is not None)
+        overflows = step.scaler and not all(np.isfinite(whole(each)).all() for each in own)
+        if not (step.scaler and trainer.place.largest_on_any_rank([bool(overflows)])[0]):
             break
         step.scaler.update(scale / 2)
+    gradients = (
+        np.zeros(each.shape) if each.grad is None else whole(each.grad) / scale
+        for each in step.parameters
+    )
     loss = weights @ [float(loss) for loss, _ in kept]
     return float(trainer.place.gathered([loss]).mean()), gradients
 

@@ -4,7 +4,7 @@ import fnmatch
 import inspect
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from trainmark.worker.outcomes import Unsupported, cause_in
 from trainmark.worker.torch.modes import is_batch_norm, seed_all
 from trainmark.worker.torch.preprocessing import Preprocessing, Transform
 from trainmark.worker.torch.samples import Samples
+from trainmark.worker.torch.shards import hollow_out, loads_in_shards
 
 _AUTO_CLASSES = {
     "causal-lm": "AutoModelForCausalLM",
@@ -49,12 +50,20 @@ class _Wanted:
 
 def library_model(
     spec: RunSpec, folder: str, samples: Samples, outputs: int, vocabulary: int | None
-) -> tuple[Any, Preprocessing | None, dict[str, Any]]:
-    """The model, its own preprocessing, and what each call of it needs besides a batch."""
+) -> tuple[Any, Preprocessing | None, dict[str, Any], dict[str, Any]]:
+    """The model, its preprocessing, what each call needs besides a batch, and unread weights."""
     network, pad = spec.network, samples.padding.token if samples.padding else None
     longest = max(samples.split.x.shape[1:2] + samples.split.y.shape[1:2])
     wanted = _Wanted(spec, folder, outputs, vocabulary, pad, longest)
     model, transform = _BUILDERS[network.library](wanted)  # type: ignore[index]
+    unread = {}
+    if loads_in_shards(spec):
+        dtype = torch.bfloat16 if spec.cell.precision == "bfloat16" else torch.float32
+        unread = hollow_out(model, dtype, "cuda" if spec.shape.kind == "gpu" else "cpu")
+    if network.lora is not None:
+        seed_all(spec.run_seed)
+        model = _with_adapters(model, network.task, network.lora)
+    unread = {name: unread[each] for name, each in model.named_parameters() if each in unread}
     preprocessing, size = None, spec.data.input_shape[:2]
     if transform:
         some: Any = samples.split.x[:_IMAGES_LOOKED_AT]
@@ -62,7 +71,7 @@ def library_model(
         size = preprocessing.size
     can_stretch = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
     stretches = can_stretch and size != (getattr(model.config, "image_size", None),) * 2
-    return model, preprocessing, {"interpolate_pos_encoding": True} if stretches else {}
+    return model, preprocessing, {"interpolate_pos_encoding": True} if stretches else {}, unread
 
 
 def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
@@ -83,6 +92,7 @@ def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
     is_all_saved = network.pretrained and network.task != "classification"
     is_half = is_all_saved and wanted.spec.cell.precision == "bfloat16"
     dtype = torch.bfloat16 if is_half else torch.float32
+    dtype = "auto" if loads_in_shards(wanted.spec) else dtype  # to convert them is to read them
     auto, options = getattr(transformers, name), {"dtype": dtype} | kernels | _NO_HUB_CODE
     try:
         if network.pretrained:
@@ -105,9 +115,6 @@ def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
             parameter.data = parameter.data.bfloat16()
         for layer in filter(is_batch_norm, model.modules()):
             layer.bfloat16()
-    if network.lora is not None:
-        seed_all(wanted.spec.run_seed)
-        model = _with_adapters(model, network.task, network.lora)
     return model, _image_processor(wanted.folder) if wanted.preprocesses else None
 
 
@@ -162,8 +169,23 @@ def _config(wanted: _Wanted, args: dict[str, Any]) -> Any:
         config = AutoConfig.for_model(config.model_type, **settings)
     else:
         config = AutoConfig.from_pretrained(wanted.folder, **settings | _NO_HUB_CODE)
+    may_shrink = wanted.spec.shape.stands_in_for and "layers_to_transform" not in (
+        network.lora or ()
+    )
+    if may_shrink and getattr(config, "num_hidden_layers", None):
+        _keep_first_layers(config)
     config.architectures = config.architectures or []  # a task with two classes looks through them
     return config
+
+
+def _keep_first_layers(config: Any) -> None:
+    """A rehearsal needs each kind of layer once, and two to pass from one to the next."""
+    kinds = getattr(config, "layer_types", None) or []
+    count = min(config.num_hidden_layers, max([2, *(kinds.index(kind) + 1 for kind in kinds)]))
+    with suppress(AttributeError, NotImplementedError):  # where it derives the number
+        config.num_hidden_layers = count
+        if kinds:
+            config.layer_types = kinds[:count]
 
 
 def _fit_decoder(config: Any, pad: int | None) -> None:

@@ -31,6 +31,7 @@ class Network:
     vocabulary: int | None = None  # of the data
     preprocessing: Any = None  # a module that the images pass through first
     settings: dict[str, Any] = field(default_factory=dict)  # that each call of the model gets
+    unread: dict[str, Any] = field(default_factory=dict)  # weights to read once it is sharded
 
 
 def load_network(job: Job, samples: Samples, kinds: int | None) -> Network:
@@ -41,8 +42,10 @@ def load_network(job: Job, samples: Samples, kinds: int | None) -> Network:
     seed_all(spec.run_seed)
     if network.library:
         outputs = data.classes or math.prod(split.y.shape[1:])
-        model, preprocessing, settings = library_model(spec, str(source), samples, outputs, kinds)
-        return Network(model, vocabulary=kinds, preprocessing=preprocessing, settings=settings)
+        model, preprocessing, settings, unread = library_model(
+            spec, str(source), samples, outputs, kinds
+        )
+        return Network(model, None, None, kinds, preprocessing, settings, unread)
     shape: Any = data.input_shape
     if not data.has_one_input:
         shapes = (array.shape[1:] for array in (split.x, *split.more))

@@ -3,17 +3,18 @@
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from trainmark.spec.run import Optimizer
 from trainmark.worker.torch.calling import Tensor
 from trainmark.worker.torch.devices import Place
 from trainmark.worker.torch.modes import statistics
 from trainmark.worker.torch.objective import Objective
+from trainmark.worker.torch.shards import is_sharded, load_shards, local, own_rows, save_shards
 from trainmark.worker.workload import State
 
 Batch = Sequence[Tensor]
@@ -150,14 +151,14 @@ def _with_state(optimizer: Any, is_sparse: bool = False) -> Any:
 
 def whole(tensor: Tensor) -> np.ndarray:
     """Every rank must ask, if the tensor is sharded."""
-    tensor = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+    tensor = (tensor.full_tensor() if is_sharded(tensor) else tensor).detach()
     tensor = tensor.to_dense() if tensor.is_sparse else tensor
     dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype  # NumPy has none
     return np.asarray(tensor.to("cpu", dtype, copy=True).numpy())
 
 
 def held_here(tensor: Tensor) -> int:
-    return int((tensor.to_local() if isinstance(tensor, DTensor) else tensor).numel())
+    return int(local(tensor).numel())
 
 
 def _tensors(model: Any, step: Step) -> list[Tensor]:
@@ -182,22 +183,46 @@ def generators(place: Place) -> list[Any]:
 
 
 def snapshot(objective: Objective, step: Step, place: Place) -> State:
+    """Of a sharded tensor, it holds this rank's part."""
+    return [
+        *(whole(local(each)) for each in _tensors(objective.model, step)),
+        *_rest(objective, step, place),
+    ]
+
+
+def to_checkpoint(objective: Objective, step: Step, place: Place, shards: Path) -> State:
+    if any(map(is_sharded, tensors := _tensors(objective.model, step))):
+        save_shards(tensors, shards)
+    arrays = (np.zeros(0) if is_sharded(each) else whole(each) for each in tensors)
+    return [*arrays, *_rest(objective, step, place)]
+
+
+def from_checkpoint(objective: Objective, step: Step, state: State, shards: Path) -> State:
+    """Earlier versions stored sharded tensors whole."""
+    tensors, state = _tensors(objective.model, step), list(state)
+    sharded = {number: each for number, each in enumerate(tensors) if is_sharded(each)}
+    if is_in_shards := bool(sharded) and not any(state[number].size for number in sharded):
+        load_shards(tensors, shards)
+    for number, tensor in sharded.items():
+        if is_in_shards:
+            state[number] = whole(local(tensor))
+        elif state[number].shape == tensor.shape:
+            state[number] = own_rows(state[number], tensor).copy()
+    return state
+
+
+def _rest(objective: Objective, step: Step, place: Place) -> State:
     scaler = step.scaler.state_dict() if step.scaler else {}
     counts = [step.number, scaler.get("scale", 0), scaler.get("_growth_tracker", 0)]
     counters = np.array([*counts, *(held[name] for held, name in _counters(objective, step))])
     randomness = [place.gathered(each.get_rng_state().numpy()) for each in generators(place)]
-    return [*map(whole, _tensors(objective.model, step)), counters, *randomness]
+    return [counters, *randomness]
 
 
 def restore(objective: Objective, step: Step, place: Place, state: State) -> None:
     tensors = _tensors(objective.model, step)
-    with torch.no_grad():
-        for tensor, array in zip(tensors, state, strict=False):
-            value = torch.from_numpy(array)
-            if isinstance(tensor, DTensor):
-                layout = tensor.device_mesh, tensor.placements
-                value = distribute_tensor(value, *layout, src_data_rank=None)
-            tensor.copy_(value)
+    for tensor, array in zip(tensors, state, strict=False):
+        local(tensor).copy_(torch.from_numpy(array))
     (number, scale, since_growth, *steps), *randomness = state[len(tensors) :]
     step.number = int(number)
     for (held, name), count in zip(_counters(objective, step), steps, strict=True):

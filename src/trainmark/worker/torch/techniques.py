@@ -14,6 +14,7 @@ from trainmark.spec.cell import Cell
 from trainmark.worker.outcomes import Unsupported
 from trainmark.worker.torch.devices import Place
 from trainmark.worker.torch.modes import is_batch_norm
+from trainmark.worker.torch.shards import fill
 from trainmark.worker.torch.trial import Trial
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -91,6 +92,10 @@ def replicate(objective: Any, place: Place, some_unused: bool) -> Any:
 def distributed(objective: Any, place: Place, trial: Trial) -> tuple[Any, Any]:
     """The module that reduces the gradients, if any, and the function that a step calls."""
     cell, blocks = place.spec.cell, blocks_of(objective.model)
+    # A rehearsal traces the model, and spends no minutes on kernels that nobody will time.
+    compiler = (
+        {"backend": "aot_eager"} if place.spec.shape.stands_in_for else {"mode": cell.compile_mode}
+    )
     if trial.sparse and place.in_a_group and (place.accelerator or cell.strategy == "fsdp"):
         raise Unsupported(
             f"{min(trial.sparse)} has sparse gradients, which only DDP on CPUs reduces."
@@ -102,9 +107,10 @@ def distributed(objective: Any, place: Place, trial: Trial) -> tuple[Any, Any]:
             )
         # FSDP's hooks cannot be compiled, so each block is compiled between them.
         for block in (blocks or [objective.model]) if cell.jit else ():
-            block.compile(mode=cell.compile_mode)
+            block.compile(**compiler)
         shard(objective, blocks, place)
+        fill(objective.model, objective.network.unread)
         return objective, objective
     reducer = replicate(objective, place, trial.may_leave_unused) if place.in_a_group else None
     forward = reducer or objective.forward
-    return reducer, torch.compile(forward, mode=cell.compile_mode) if cell.jit else forward
+    return reducer, torch.compile(forward, **compiler) if cell.jit else forward

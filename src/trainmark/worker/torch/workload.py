@@ -22,7 +22,14 @@ from trainmark.worker.torch.libraries import without_decay
 from trainmark.worker.torch.models import load_network
 from trainmark.worker.torch.objective import Objective
 from trainmark.worker.torch.samples import Samples, open_samples, tokens_of
-from trainmark.worker.torch.step import Step, Trained, restore, snapshot
+from trainmark.worker.torch.step import (
+    Step,
+    Trained,
+    from_checkpoint,
+    restore,
+    snapshot,
+    to_checkpoint,
+)
 from trainmark.worker.torch.trainer import Batches, Holder, Trainer, as_batch
 from trainmark.worker.torch.trial import Trial, try_out
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
@@ -75,7 +82,8 @@ class TorchWorkload(Workload):
     def _tried_out(self, objective: Objective, samples: Samples) -> Trial:
         spec = self.job.spec
         # A model for FSDP may not fit a device before it is sharded.
-        device = "cpu" if (is_sharded := spec.cell.strategy == "fsdp") else self.place.device
+        is_sharded = spec.cell.strategy == "fsdp"
+        device = "cpu" if is_sharded and not objective.network.unread else self.place.device
         objective.to(device)
         rows = spec.cell.batch // (self.place.size * spec.cell.accumulate)
         rows = min(2, rows) if is_sharded or not spec.network.is_the_users else rows
@@ -113,6 +121,12 @@ class TorchWorkload(Workload):
 
     def snapshot(self) -> State:
         return snapshot(self.trainer.objective, self.trainer.step, self.place)
+
+    def to_checkpoint(self, shards: Path) -> State:
+        return to_checkpoint(self.trainer.objective, self.trainer.step, self.place, shards)
+
+    def from_checkpoint(self, state: State, shards: Path) -> State:
+        return from_checkpoint(self.trainer.objective, self.trainer.step, state, shards)
 
     def restore(self, state: State) -> None:
         """The timing starts from here."""

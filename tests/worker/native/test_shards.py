@@ -1,0 +1,114 @@
+"""A pretrained model under FSDP: its loading, its precision and its checkpoints."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import modules, tuning
+from support.tuning import LORA
+
+from trainmark.paths import RunFolder
+from trainmark.spec.run import Optimizer
+
+pytestmark = pytest.mark.slow
+
+SHARDED = {"replicas": 2, "strategy": "fsdp"}
+WAYS = {
+    "full": {},
+    "lora": {"lora": LORA, "checkpointing": True},
+    "dora": {"lora": LORA | {"use_dora": True}},
+    "seq2seq": {"task": "seq2seq"},
+}
+# Each step is a window and a checkpoint. Rank 1 alone runs out of room for that of step 5.
+SAVING = """
+from trainmark.worker import pacer, progress
+from torch.distributed import checkpoint, get_rank
+pacer.Pacer.resize = lambda self, *_: setattr(self, "steps", 1)
+progress.CHECKPOINTS_KEPT = 9
+write = checkpoint.FileSystemWriter.write_data
+def write_data(self, *given):
+    if get_rank() and self.path.stem.endswith("05"):
+        raise OSError(28, "No space left on device")
+    return write(self, *given)
+checkpoint.FileSystemWriter.write_data = write_data
+"""
+
+
+@pytest.fixture(scope="module")
+def job(workers):
+    sources = {"causal-lm": tuning.pretrained(workers.root)}
+    sources["seq2seq"] = tuning.pretrained(workers.root, "t5")
+
+    def of(lora=None, task="causal-lm", **settings):
+        data = tuning.questions(workers.root, target_length=12 if task == "seq2seq" else None)
+        settings |= {"dataset": data, "steps": 6, "optimizer": Optimizer("adamw", 0.01)}
+        return workers.native(**tuning.tuning(sources[task], task, lora), **settings)
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def saving(job):
+    return job(checkpoint_s=0, **SHARDED)
+
+
+@pytest.fixture(scope="module")
+def records(workers, job, saving):
+    jobs = {name: job(**way, **SHARDED) for name, way in WAYS.items()} | {"full": saving}
+    jobs["mixed"] = job(precision="mixed_bfloat16", **SHARDED)
+    jobs["bfloat16"] = job(LORA, precision="bfloat16", **SHARDED)
+    own = {"code": modules.NORMALIZED, "precision": "mixed_bfloat16"}
+    jobs["batch norm"] = workers.native(**own, **SHARDED)
+    return workers.finish_all(jobs, SAVING)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_two_ranks_have_the_losses_of_a_plain_script(job, records, way):
+    assert (records[way].status, records[way].warnings) == ("ok", []), records[way].reason
+    assert records[way].curve.loss == pytest.approx(tuning.plain_losses(job(**WAYS[way])), rel=1e-4)
+
+
+def test_the_audit_on_shards_agrees_with_one_process(workers, job, records):
+    alone = workers.finish_all({"full": job(), "lora": job(LORA)})
+    pairs = {"full": "full", "mixed": "full", "lora": "lora", "bfloat16": "lora"}
+    for name, reference in pairs.items():
+        assert (records[name].status, records[name].warnings) == ("ok", []), records[name].reason
+        assert workers.audit(records[name], alone[reference]).verdict == "agrees"
+        assert records[name].cost.training_flops == alone[reference].cost.training_flops
+
+
+def test_mixed_precision_keeps_float32_shards_and_takes_batch_norm(records):
+    for record in (records["mixed"], records["batch norm"]):
+        assert (record.status, record.warnings) == ("ok", []), record.reason
+        assert record.evidence.parameter_type == "float32"
+
+
+def test_a_checkpoint_that_one_rank_could_not_write_is_dropped(records, saving):
+    folder = RunFolder(Path(saving.run_dir))
+    assert folder.checkpoints() == list(map(folder.checkpoint, range(1, 5)))
+    assert sorted(folder.root.glob("*.shards")) == list(map(folder.shards, folder.checkpoints()))
+    assert not any(bytes(folder.root) in file.read_bytes() for file in folder.root.glob("*/.m*"))
+
+
+def test_a_run_resumes_from_its_last_whole_checkpoint(workers, job, records, saving):
+    from torch import load
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    jobs = {name: job(**SHARDED) for name in ("killed", "damaged", "stored whole")}
+    for each in jobs.values():
+        shutil.copytree(saving.run_dir, each.run_dir)
+    folders = {name: RunFolder(Path(j.run_dir)) for name, j in jobs.items()}
+    last = {name: folder.checkpoint(4) for name, folder in folders.items()}
+    shards = {name: folder.shards(last[name]) for name, folder in folders.items()}
+    last["killed"].unlink()
+    (shards["killed"] / ".metadata").unlink()
+    max(shards["damaged"].glob("*.distcp")).write_bytes(b"half")
+    # As earlier versions wrote it.
+    dcp_to_torch_save(shards["stored whole"], workers.root / "whole.pt")
+    whole = {f"arr_{n}": each.numpy() for n, each in load(workers.root / "whole.pt").items()}
+    np.savez(last["stored whole"], **dict(np.load(last["stored whole"])) | whole)
+    shutil.rmtree(shards["stored whole"])
+    for name, record in workers.finish_all(jobs).items():
+        assert record.timing.resumed_at_steps == [4 if name == "stored whole" else 3], name
+        assert record.curve == records["full"].curve, name
