@@ -8,6 +8,7 @@ from benchmarks import (
     audit_rates,
     default_study,
     false_alarms,
+    fine_tuning,
     fleet,
     growth,
     history,
@@ -27,6 +28,10 @@ from benchmarks.harness import Bench
 BENCHMARKS = {
     "step-time": step_time.run,
     "native-step": native_step.run,
+    "tuning-losses": fine_tuning.losses,
+    "tuning-labels": fine_tuning.labels,
+    "lora-step": fine_tuning.step,
+    "sharded-memory": fine_tuning.memory,
     "default-study": default_study.run,
     "same": resolution.same,
     "planted": resolution.planted,

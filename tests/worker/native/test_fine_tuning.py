@@ -116,6 +116,21 @@ def test_tokens_are_counted_without_padding(jobs, records, name):
     assert records[name].cost.tokens == pytest.approx(tokens / len(rows))
 
 
+@pytest.mark.parametrize("name", ["chat", "seq2seq"])
+def test_the_flops_are_those_of_batches_as_wide_as_their_longest_sample(jobs, records, name):
+    job, flops = jobs[name], []
+    ids, labels = (np.load(f"{job.data_dir}/{part}_train.npy") for part in "xy")
+    for rows in sample_order(job.spec, 1)[:6]:
+        x, y = (ids[rows] != 256).sum(axis=1).max(), (labels[rows] >= 0).sum(axis=1).max()
+        if name == "chat":
+            layer, head = x * (4 * 32 * 32 + 3 * 32 * 48 + 4 * 32 * 4) + 2 * 32 * x * x, x
+        else:
+            layer = (x + y) * (6 * 32 * 32 + 2 * 32 * 48) + 2 * 32 * (x * x + y * y + x * y)
+            head = y
+        flops.append(2 * (2 * layer + head * 32 * 259))
+    assert records[name].cost.forward_flops == pytest.approx(np.mean(flops), rel=1e-3)
+
+
 def test_a_mistake_in_lora_is_named(records):
     assert "lora: peft has no 'rank'" in records["unknown key"].reason
     assert "Its linear layers are down_proj, gate_proj, k_proj" in records["unknown layer"].reason

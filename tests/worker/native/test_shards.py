@@ -75,7 +75,8 @@ def test_the_audit_on_shards_agrees_with_one_process(workers, job, records):
     for name, reference in pairs.items():
         assert (records[name].status, records[name].warnings) == ("ok", []), records[name].reason
         assert workers.audit(records[name], alone[reference]).verdict == "agrees"
-        assert records[name].cost.training_flops == alone[reference].cost.training_flops
+        # A rank pads only to the longest of its own samples.
+        assert 0.8 < records[name].cost.training_flops / alone[reference].cost.training_flops <= 1
 
 
 def test_mixed_precision_keeps_float32_shards_and_takes_batch_norm(records):

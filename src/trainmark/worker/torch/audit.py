@@ -63,7 +63,8 @@ def _loss_and_gradients(trainer: Trainer, window: np.ndarray) -> tuple[float, It
     for _ in range(fingerprint.MOST_LOSS_SCALE_HALVINGS):
         kept: list[Any] = []
         step.forget_gradients()
-        step.passes(trainer.micro_batches(chunk), weights.tolist(), kept)
+        batches = trainer.micro_batches(chunk, trainer.batches.own_widths(window))
+        step.passes(batches, weights.tolist(), kept)
         scale = step.scaler.get_scale() if step.scaler else 1.0
         own = (local(each.grad) for each in step.parameters if each.grad is not None)
         overflows = step.scaler and not all(np.isfinite(whole(each)).all() for each in own)

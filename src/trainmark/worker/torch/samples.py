@@ -32,6 +32,7 @@ class Samples:
     labels: np.ndarray | None = None  # how many each sample has, where that differs among them
     tokens: np.ndarray | None = None  # of each sample, without padding
     padding: Padding | None = None
+    widths: np.ndarray | None = None  # of each sample's inputs and labels, in chat data
 
     @property
     def lacks_labels(self) -> bool:
@@ -92,9 +93,11 @@ def _with_own_labels(split: Split, has_decoder: bool, padding: Padding | None) -
     for start in range(0, len(split.x), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
         counts[rows] = (split.y[rows, int(not has_decoder) :] != IGNORED).sum(axis=1)
-        lengths[rows] = split.more[0][rows].sum(axis=1) + has_decoder * counts[rows]
+        lengths[rows] = split.more[0][rows].sum(axis=1)
         split.release()
-    return Samples(split, counts.clip(_NEARLY_NONE), lengths, padding)
+    widths = np.column_stack([lengths, counts if has_decoder else lengths]).astype(int)
+    tokens = widths.sum(axis=1) if has_decoder else lengths
+    return Samples(split, counts.clip(_NEARLY_NONE), tokens, padding, widths)
 
 
 def _padding(split: Split, names: tuple[str, ...]) -> Padding | None:

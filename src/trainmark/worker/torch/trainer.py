@@ -15,6 +15,7 @@ from trainmark.worker.torch.devices import Place, copies_beside_training, queued
 from trainmark.worker.torch.objective import Objective
 from trainmark.worker.torch.samples import Samples
 from trainmark.worker.torch.step import Step
+from trainmark.worker.torch.widths import trimmed, trims_padding
 from trainmark.worker.workload import Clock, OnWindow
 
 # Several small steps are gathered and converted at once, while that stays in the cache.
@@ -71,6 +72,17 @@ class Batches:
         own = labels[self.own(window)].reshape(len(window), parts, -1).sum(axis=2)
         return np.asarray(own * self.place.size / labels[window].sum(axis=1, keepdims=True))
 
+    def widths(self, window: np.ndarray) -> np.ndarray | None:
+        """Of each micro-batch in it, if they are trimmed."""
+        if self.samples.widths is None or not trims_padding(self.place.spec):
+            return None
+        cell = self.place.spec.cell
+        rows = window.clip(min=0).reshape(-1, cell.batch // (self.place.size * cell.accumulate))
+        return np.asarray(self.samples.widths[rows].max(axis=1))
+
+    def own_widths(self, window: np.ndarray) -> Iterator[list[int]] | None:
+        return None if (widths := self.widths(self.own(window))) is None else iter(widths.tolist())
+
     def chunks(self, windows: list[np.ndarray]) -> Iterator[tuple[list[Tensor], int]]:
         """The samples of a few steps, and the number of steps. None reaches across a window."""
         split, spec = self.samples.split, self.place.spec
@@ -95,21 +107,24 @@ class Trainer:
     step: Step
     batches: Batches
 
-    def micro_batches(self, chunk: list[Tensor]) -> list[tuple[Tensor, ...]]:
+    def micro_batches(
+        self, chunk: list[Tensor], widths: Iterator[list[int]] | None
+    ) -> list[tuple[Tensor, ...]]:
         cell = self.place.spec.cell
         rows = cell.batch // (self.place.size * cell.accumulate)
-        return list(zip(*(tensor.split(rows) for tensor in chunk), strict=True))
+        batches = zip(*(tensor.split(rows) for tensor in chunk), strict=True)
+        return list(batches if widths is None else map(trimmed, batches, widths))
 
     def train(self, windows: list[np.ndarray], on_window: OnWindow, clock: Clock) -> None:
         chunks, step = self.batches.chunks(windows), self.step
         parts = self.place.spec.cell.accumulate
         for window in windows:
             weights, scored, done = self.batches.weights(window), [], 0
-            shares = iter(weights.tolist())
+            shares, widths = iter(weights.tolist()), self.batches.own_widths(window)
             started = clock()
             while done < len(window):
                 chunk, steps = next(chunks)
-                batches, kept = self.micro_batches(chunk), list[tuple[Tensor, Tensor]]()
+                batches, kept = self.micro_batches(chunk, widths), list[tuple[Tensor, Tensor]]()
                 for first in range(0, steps * parts, parts):
                     step.passes(batches[first : first + parts], next(shares), kept)
                     step.update()
@@ -139,10 +154,10 @@ class Trainer:
             distributed.broadcast(buffer, 0)
         order = np.concatenate([test.own(window) for window in windows])
         rows = iter(order.reshape(len(order) * place.spec.cell.accumulate, -1))
-        totals = np.zeros(3)
+        totals, widths = np.zeros(3), test.own_widths(np.concatenate(windows))
         objective.eval()
         for chunk, _ in test.chunks(windows):
-            for batch in self.micro_batches(chunk):
+            for batch in self.micro_batches(chunk, widths):
                 real = (indices := next(rows))[indices >= 0]
                 # Under FSDP every rank must take part, even with nothing to score.
                 batch = tuple(tensor[: max(1, len(real))] for tensor in batch)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from trainmark.spec.errors import UserError, counted
-from trainmark.worker.torch import flops, sequences
+from trainmark.worker.torch import flops, sequences, widths
 from trainmark.worker.torch.answers import OWN_LOSS
 from trainmark.worker.torch.calling import Calling, callings_of
 from trainmark.worker.torch.libraries import countable_attention
@@ -37,6 +37,7 @@ class Trial:
     is_uneven: bool  # the parameters that it uses differ between steps, or chance may make them
     sparse: frozenset[str]  # the parameters that get sparse gradients
     warnings: tuple[str, ...]
+    flops_of_terms: np.ndarray | None  # where the micro-batches are trimmed
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,10 @@ def try_out(
                 objective, callings, [x[:2] for x in batch] if spec.network.library else batch
             )
         with keeping_state(objective) as objective.counters:
-            passes = _passes(objective, batches)
+            passes, of_terms = _passes(objective, batches), None
+            if widths.trims_padding(spec):
+                full = [count // len(batch[0]) for count in passes[0].flops]
+                of_terms = widths.flops_of_terms(spec, batch, partial(_flops, objective), full)
     seed_all(spec.run_seed)
     rows, used = len(batch[0]), [set(each.is_sparse) for each in passes]
     trainable = {name for name, each in objective.model.named_parameters() if each.requires_grad}
@@ -76,6 +80,7 @@ def try_out(
         any(each != used[0] for each in used) or (passes[0].is_random and len(passes) < _IF_RANDOM),
         frozenset(name for each in passes for name, sparse in each.is_sparse.items() if sparse),
         tuple(_warnings(objective, trainable.difference(*used), passes[0].branches)),
+        of_terms,
     )
 
 
@@ -142,6 +147,10 @@ def _passes(objective: Objective, batches: Callable[[int], Batch]) -> list[_Pass
             break
         passes.append(_pass(objective, batches(len(passes))))
     return passes
+
+
+def _flops(objective: Objective, batch: Batch) -> tuple[int, int]:
+    return _pass(objective, batch).flops
 
 
 def _differ(passes: list[_Pass]) -> bool:

@@ -32,6 +32,7 @@ from trainmark.worker.torch.step import (
 )
 from trainmark.worker.torch.trainer import Batches, Holder, Trainer, as_batch
 from trainmark.worker.torch.trial import Trial, try_out
+from trainmark.worker.torch.widths import terms, trims_padding
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
 
 _SEEDS_APART = 2**31  # beyond every run's seed, so that no two ranks drop the same units
@@ -45,6 +46,7 @@ class TorchWorkload(Workload):
     def __init__(self, job: Job, place: Place) -> None:
         self.job, self.place, self.accelerator = job, place, place.accelerator
         self._tokens = self._samples = 0  # trained on
+        self._terms = np.zeros(5)  # of their FLOPs, where the micro-batches are trimmed
 
     def load(self) -> None:
         job, spec, place = self.job, self.job.spec, self.place
@@ -107,6 +109,8 @@ class TorchWorkload(Workload):
             if batches.samples.tokens is not None:
                 self._tokens += int(batches.samples.tokens[window := next(coming)].sum())
                 self._samples += window.size
+                if (widths := batches.widths(window)) is not None:
+                    self._terms += terms(widths).mean(axis=0) * window.size
             return on_window(scores, seconds)
 
         batches.feed.waited_s = 0.0
@@ -132,6 +136,7 @@ class TorchWorkload(Workload):
         """The timing starts from here."""
         restore(self.trainer.objective, self.trainer.step, self.place, state)
         self._tokens = self._samples = 0
+        self._terms[:] = 0
         self._graphs_before = compiler_counts()[0]
 
     def largest_on_any_rank(self, values: list[float]) -> list[float]:
@@ -146,6 +151,10 @@ class TorchWorkload(Workload):
     def size(self) -> Cost:
         tokens = self._tokens / self._samples if self._samples else None
         forward, training = self._trial.forward_flops, self._trial.training_flops
+        if trims_padding(self.job.spec):
+            forward = training = None
+            if self._samples and (weights := self._trial.flops_of_terms) is not None:
+                forward, training = map(round, self._terms @ weights / self._samples)
         return Cost(
             self._parameters,
             forward,
