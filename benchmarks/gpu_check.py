@@ -4,7 +4,8 @@
     tar xf gpu-check.tar.gz && trainmark report gpu-check    # on any machine
 
 With --native it tries only the paths of PyTorch modules and scripts, which need no other package
-than PyTorch and NumPy. Otherwise Keras and the worker's other needs go into a scratch folder.
+than PyTorch and NumPy, and those of fine-tuning if peft is installed. Otherwise Keras and the
+worker's other needs go into a scratch folder.
 For a machine that is offline:
 
     python benchmarks/gpu_check.py --save-wheels wheels --python-version 3.12    # elsewhere

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from statistics import median
 from typing import Any
 
@@ -15,6 +16,7 @@ from trainmark.spec.run import (
     Optimizer,
     RunSpec,
     Shape,
+    Tokens,
     Training,
 )
 from trainmark.spec.support import unsupported_reason
@@ -75,6 +77,7 @@ class Mixture(nn.Module):
 def build(shape, vocabulary, width, casts):
     return Mixture(vocabulary, width, casts)
 """
+TUNED = "tuned"  # a pretrained model of transformers
 SCRIPT = "script"
 SCRIPT_SOURCE = """
 import sys, torch
@@ -111,11 +114,19 @@ class Trial:
     status: str = "ok"
     native: bool = False  # PyTorch with no Keras
     memory_mb: int | None = None
+    layout: Any = None  # of its chat data
+    lora: dict[str, Any] | None = None
+    implementation: Any = None  # of the optimizer
     series: str | None = None  # the function in gpu_check_series.py that runs and compares several
 
 
 def _decoder(**axes: Any) -> Trial:
     return Trial(DECODER, "int32", axes, native=True)
+
+
+def _tuned(layout: str, lora: dict[str, Any] | None = None, **axes: Any) -> Trial:
+    several = "strategy" in axes
+    return Trial(TUNED, "int32", axes, several=several, native=True, layout=layout, lora=lora)
 
 
 def _experts(casts: bool, status: str) -> Trial:
@@ -135,6 +146,10 @@ PATHS = {
         _decoder(strategy="fsdp", precision="mixed_bfloat16"), several=True
     ),
     "script": Trial(SCRIPT, native=True),
+    "lora": _tuned("answers", {"r": 8}, precision="bfloat16", checkpointing=True),
+    "lora-fsdp": _tuned("answers", {"r": 8}, precision="bfloat16", strategy="fsdp"),
+    "packed-fsdp": _tuned("packed", precision="mixed_bfloat16", strategy="fsdp"),
+    "seq2seq": replace(_tuned("pairs"), implementation="foreach"),
     "native-turns": Trial("cnn10", native=True, series="in_turns"),
     "native-experts": _experts(True, "ok"),
     "oom": Trial(TOO_LARGE, status="oom"),
@@ -187,6 +202,15 @@ def spec_of(trial: Trial, framework: Framework, kind: Kind, devices: int) -> Run
         args = {"width": 512 if on_gpu else 64} | trial.args
         network = NetworkSpec(function="build", args=args, task="causal-lm", metric="loss")
         optimizer = Optimizer("adamw", 0.001, weight_decay=0.1, clip_norm=1.0, warmup_steps=10)
+    if trial.network == TUNED:
+        inputs = ("input_ids", "attention_mask", *["position_ids"] * (trial.layout == "packed"))
+        digest, tokens = f"{kind}-{trial.layout}", Tokens(256, pad=0, layout=trial.layout)
+        data = replace(data, digest=digest, inputs=inputs, tokens=tokens)
+        task = "seq2seq" if trial.layout == "pairs" else "causal-lm"
+        network = NetworkSpec(
+            library="transformers", pretrained=True, task=task, metric="loss", lora=trial.lora
+        )
+        optimizer = Optimizer("adamw", 0.001, clip_norm=1.0, implementation=trial.implementation)
     if trial.network == SCRIPT:
         network = NetworkSpec(command=(sys.executable, "-c", SCRIPT_SOURCE, "{batch}"))
     data = NO_DATA if trial.network in (SCRIPT, ALL_REDUCE) else data
@@ -206,8 +230,10 @@ def why_not(trial: Trial, spec: RunSpec) -> str | None:
     if trial.native and cell.framework != "torch":
         return "It is PyTorch's own."
     # DDP and FSDP still go through NCCL on one GPU.
-    if trial.several and spec.shape.replicas == 1 and trial.network != DECODER:
+    if trial.several and spec.shape.replicas == 1 and trial.network not in (DECODER, TUNED):
         return "It needs several GPUs."
+    if trial.network == TUNED and not find_spec("peft"):
+        return "It needs transformers and peft."
     in_keras = cell.framework == "torch" and not trial.native
     if in_keras and (cell.precision, spec.shape.kind) == ("mixed_float16", "cpu"):
         return "Under PyTorch on a CPU, Keras multiplies float16 matrices in float32."
@@ -240,6 +266,7 @@ def problems(trial: Trial, spec: RunSpec, record: Record) -> Iterator[str]:
 
 def _native_problems(trial: Trial, spec: RunSpec, evidence: Record) -> Iterator[str]:
     facts = {
+        TUNED: ["attention", "parameter_shares", "parameter_type"],
         DECODER: ["attention", "parameter_shares", "micro_batches"],
         SCRIPT: ["devices", "compute_type", "input_wait_share", "replica_batches"],
         ALL_REDUCE: ["transport", "replicas_agree"],

@@ -15,6 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.gpu_check_paths import SOURCES, Record, Trial
+from benchmarks.gpu_check_tuning import add_chat_arrays, saved_model
 from trainmark.job import Job
 from trainmark.launch.runtimes.host import empty_caches
 from trainmark.paths import RunFolder, StudyFolder
@@ -82,6 +83,7 @@ class Bench:
     def _start(self, stack: ExitStack, trial: Trial, spec: RunSpec, takes_turns: bool) -> Worker:
         name, source = f"{spec.key}-{spec.repeat}", self.scratch / "network.py"
         source.write_text(SOURCES.get(trial.network, ""))
+        source = saved_model(self.scratch, spec) if spec.network.library else source
         run = RunFolder(self.scratch / name)
         job = Job(
             spec,
@@ -91,6 +93,7 @@ class Bench:
             measure_ceiling=True,
             interleaved=takes_turns,
             takes_turns=takes_turns,
+            checkpoint_s=0.2 if spec.cell.strategy == "fsdp" else Job.checkpoint_s,
         )
         write_atomically(run.root / "job.json", job.to_json())
         caches = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
@@ -131,6 +134,8 @@ class Bench:
                     folder / f"x_{split}.npy", (x / 255 if "float" in dtype else x).astype(dtype)
                 )
                 np.save(folder / f"y_{split}.npy", y)
+                if data.layout:
+                    add_chat_arrays(folder, split)
         return folder
 
     def publish(self, results: dict[str, str], out: Path) -> None:
