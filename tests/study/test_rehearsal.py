@@ -28,6 +28,12 @@ def test_several_accelerators_are_stood_in_for_by_two_replicas(resolve):
     assert {spec.shape.meant_kind for spec in study.specs if spec.cell.jit} == {"tpu"}
 
 
+@pytest.mark.slow
+def test_a_transformers_model_rehearses_on_short_sequences(resolve):
+    study = resolve(run="language-model", rehearse=True)
+    assert {spec.data.input_shape for spec in study.specs} == {(8,)}
+
+
 def test_a_baseline_batch_follows_its_cells(resolve):
     study = resolve("studies: {gpu-vs-tpu: {baseline: {batch: 256}}}", run="gpu-vs-tpu", rehearse=1)
     assert study.baseline == {"device": "gpu", "batch": 8}

@@ -34,7 +34,14 @@ def rehearsal_of(study: Study, cache: Path) -> Study:
     entries: dict[str, Dataset | None] = {}
     data: dict[DataSpec, DataSpec] = {NO_DATA: NO_DATA}
     for full in dict.fromkeys(spec.data for spec in study.specs if spec.data != NO_DATA):
-        entry = _small_dataset(full, study.datasets[full.name], largest, any_size)
+        libraries = {spec.network.library for spec in specs if spec.data == full}
+        are_tokens = libraries == {"transformers"} and len(full.input_shape) == 1
+        outline = (
+            replace(full, input_shape=(min(*full.input_shape, LONGEST_SIDE),))
+            if are_tokens
+            else full
+        )
+        entry = _small_dataset(outline, study.datasets[full.name], largest, any_size)
         name = full.name if entry is study.datasets[full.name] else f"{full.name}-stand-in"
         entries[name], data[full] = entry, datasets.describe(name, entry, cache)
 
