@@ -20,6 +20,19 @@ WAYS = {
     "dora": {"lora": LORA | {"use_dora": True}},
     "seq2seq": {"task": "seq2seq"},
 }
+GATHERED = (
+    modules.NORMALIZED.replace("def build", "def plain")
+    + """
+import torch
+from torch.distributed.fsdp import FSDPModule
+def build(shape, classes):
+    model = plain(shape, classes)
+    def check(layer, _):
+        assert layer.weight.dtype == torch.bfloat16 or not isinstance(model[2], FSDPModule)
+    model[2][0].register_forward_pre_hook(check)
+    return model
+"""
+)
 # Each step is a window and a checkpoint. Rank 1 alone runs out of room for that of step 5.
 SAVING = """
 from trainmark.worker import pacer, progress
@@ -58,7 +71,7 @@ def records(workers, job, saving):
     jobs = {name: job(**way, **SHARDED) for name, way in WAYS.items()} | {"full": saving}
     jobs["mixed"] = job(precision="mixed_bfloat16", **SHARDED)
     jobs["bfloat16"] = job(LORA, precision="bfloat16", **SHARDED)
-    own = {"code": modules.NORMALIZED, "precision": "mixed_bfloat16"}
+    own = {"code": GATHERED, "precision": "mixed_bfloat16"}
     jobs["batch norm"] = workers.native(**own, **SHARDED)
     return workers.finish_all(jobs, SAVING)
 
@@ -79,7 +92,7 @@ def test_the_audit_on_shards_agrees_with_one_process(workers, job, records):
         assert 0.8 < records[name].cost.training_flops / alone[reference].cost.training_flops <= 1
 
 
-def test_mixed_precision_keeps_float32_shards_and_takes_batch_norm(records):
+def test_mixed_precision_gathers_bfloat16_from_float32_shards(records):
     for record in (records["mixed"], records["batch norm"]):
         assert (record.status, record.warnings) == ("ok", []), record.reason
         assert record.evidence.parameter_type == "float32"

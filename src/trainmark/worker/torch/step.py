@@ -185,9 +185,17 @@ def generators(place: Place) -> list[Any]:
 def snapshot(objective: Objective, step: Step, place: Place) -> State:
     """Of a sharded tensor, it holds this rank's part."""
     return [
-        *(whole(local(each)) for each in _tensors(objective.model, step)),
+        *map(_own_copy, _tensors(objective.model, step)),
         *_rest(objective, step, place),
     ]
+
+
+def _own_copy(tensor: Tensor) -> np.ndarray:
+    """An optimizer's first state is zeros, and twice the size of the weights."""
+    own = local(tensor)
+    if is_sharded(tensor) and not own.any():
+        return np.lib.stride_tricks.as_strided(np.zeros(1, np.float32), own.shape, [0] * own.ndim)
+    return whole(own)
 
 
 def to_checkpoint(objective: Objective, step: Step, place: Place, shards: Path) -> State:
