@@ -125,8 +125,8 @@ def load_checkpoint(
         try:
             with np.load(path) as archive:
                 progress = Progress.from_dict(json.loads(archive["progress"].item()))
-                state = [archive[f"arr_{index}"] for index in range(len(like))]
-            if progress.hardware == hardware:
+                state = [archive[f"arr_{index}"] for index in range(len(archive) - 1)]
+            if progress.hardware == hardware and len(state) == len(like):
                 state = workload.from_checkpoint(state, folder.shards(path))
         except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
             problem = f"is damaged ({error})"
