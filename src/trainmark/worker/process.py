@@ -25,16 +25,11 @@ _MALLOC = {
     "MALLOC_MMAP_MAX_": (-4, 0),
     "MALLOC_TRIM_THRESHOLD_": (-1, -1),
 }
-# FSDP's largest buffers come and go in each step, and leave holes that the heap cannot use again.
-_MALLOC_IF_SHARDED = _MALLOC | {
-    "MALLOC_MMAP_MAX_": (-4, 65536),
-    "MALLOC_MMAP_THRESHOLD_": (-3, 2**25),
-}
 # Snakemake sets these to the cores of the whole job, and their libraries would prefer them to
 # OMP_NUM_THREADS. An idle pool that is too large also spins during another run's turn.
 _OVERRIDING_OMP = tuple(f"{name}_NUM_THREADS" for name in ("OPENBLAS", "GOTO", "MKL", "NUMEXPR"))
 RECORDED_SETTINGS = (
-    *_MALLOC_IF_SHARDED,
+    *_MALLOC,
     "CUDA_VISIBLE_DEVICES",
     "OMP_NUM_THREADS",
     "TF_ENABLE_ONEDNN_OPTS",
@@ -136,9 +131,7 @@ def _without_collecting() -> Iterator[None]:
 def _keep_freed_memory(cell: Cell) -> None:
     """glibc hands each large tensor back to the kernel, and the next step faults it in again."""
     if platform.libc_ver()[0] == "glibc":
-        for name, (number, value) in (
-            _MALLOC_IF_SHARDED if cell.strategy == "fsdp" else _MALLOC
-        ).items():
+        for name, (number, value) in _MALLOC.items():
             if f"env.{name}" not in cell.levels and ctypes.CDLL(None).mallopt(number, value):
                 os.environ[name] = str(value)
 

@@ -20,6 +20,7 @@ def jobs(workers):
     pairs = tuning.questions(workers.root, target_length=12)
     packed = tuning.questions(workers.root, packing=True)
     recurrent = modules.from_transformers(workers.root, "lfm2", "causal-lm")
+    deep = modules.from_transformers(workers.root, "gpt2", "causal-lm", n_layer=5)
 
     def job(lora=None, source=llama, task="causal-lm", **settings):
         settings = {"dataset": corpus, "steps": 6, "optimizer": ADAMW} | settings
@@ -39,6 +40,7 @@ def jobs(workers):
         "seq2seq lora": job({"r": 4}, t5, "seq2seq", dataset=pairs, accumulate=2),
         "packed": job(dataset=packed, steps=4, optimizer=Optimizer("none", 0.0)),
         "packed recurrent": workers.native(**recurrent, dataset=packed, batch=4),
+        "rehearsal": workers.native(**deep, dataset=corpus, batch=4, jit=True, stands_in_for="gpu"),
         "unknown key": job({"rank": 4}),
         "unknown layer": job({"target_modules": ["query"]}),
         "own": workers.native(code=modules.NORMALIZED, batch=128),
@@ -129,6 +131,12 @@ def test_the_flops_are_those_of_batches_as_wide_as_their_longest_sample(jobs, re
             head = y
         flops.append(2 * (2 * layer + head * 32 * 259))
     assert records[name].cost.forward_flops == pytest.approx(np.mean(flops), rel=1e-3)
+
+
+def test_a_rehearsal_traces_two_layers(records):
+    record, layer = records["rehearsal"], 12 * 16 * 16 + 13 * 16
+    assert (record.status, record.evidence.compiled) == ("ok", True), record.reason
+    assert record.cost.parameters == (258 + 32 + 2) * 16 + 2 * layer
 
 
 def test_a_mistake_in_lora_is_named(records):
