@@ -1,5 +1,6 @@
 """A PyTorch module and its data, as the measuring loop sees them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 
 from trainmark.job import Job
 from trainmark.records.record import Cost, Evidence, Fingerprint
+from trainmark.records.split import Split
 from trainmark.spec.world import World
 from trainmark.worker.feed import feeds_for
 from trainmark.worker.observe.ceiling import matmul_rate
@@ -22,6 +24,7 @@ from trainmark.worker.torch.libraries import without_decay
 from trainmark.worker.torch.models import load_network
 from trainmark.worker.torch.objective import Objective
 from trainmark.worker.torch.samples import Samples, open_samples, tokens_of
+from trainmark.worker.torch.split import split_of
 from trainmark.worker.torch.step import (
     Step,
     Trained,
@@ -33,9 +36,11 @@ from trainmark.worker.torch.step import (
 from trainmark.worker.torch.trainer import Batches, Holder, Trainer, as_batch
 from trainmark.worker.torch.trial import Trial, try_out
 from trainmark.worker.torch.widths import terms, trims_padding
+from trainmark.worker.training import some_batches
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
 
 _SEEDS_APART = 2**31  # beyond every run's seed, so that no two ranks drop the same units
+_SPLIT_S, _MOST_SPLIT_STEPS = 0.2, 100
 
 
 def start(job: Job, threads: int) -> Workload:
@@ -180,6 +185,10 @@ class TorchWorkload(Workload):
 
     def profile(self, work: Callable[[], object]) -> Profile:
         return self.place.profile(work)
+
+    def split(self, step_s: float, traced: int) -> Split:
+        batches = some_batches(self.job.spec, min(math.ceil(_SPLIT_S / step_s), _MOST_SPLIT_STEPS))
+        return split_of(self.trainer, partial(self.seconds_for, batches))
 
     def resident_sizes(self, steps: int, batch: int) -> set[int]:
         return self.trainer.batches.feed.resident_sizes(steps, batch)
