@@ -68,7 +68,10 @@ Dataset:
   target: The column or array that it predicts.
   text: The column of a table that holds text.
   tokenizer: [a `transformers` network's own, "A hub name, a folder, or `bytes`."]
-  sequence_length: ["128", The tokens in each sample of text.]
+  sequence_length: ["128", The most tokens in a sample of text.]
+  target_length: ["`sequence_length`", "The most tokens in a completion, under `task: seq2seq`."]
+  loss_on: The tokens of [chat data](../docs/fine-tuning.md#chat-data) that a `causal-lm` learns.
+  packing: Fills each row with several whole samples, which [do not see one another](../docs/fine-tuning.md#packing).
   encoding: [UTF-8, "The encoding of a text file that has no byte-order mark, such as `cp1252`."]
   decimal: [from its other numbers, "A table's decimal mark, if a value such as 1.688 has two readings."]
 
@@ -99,6 +102,8 @@ Network:
   command: "[Your own training script](../docs/scripts.md), with placeholders."
   task: What the network learns.
   pretrained: Starts a library's model from its published weights, and not from random ones.
+  lora: "Trains [LoRA adapters](../docs/fine-tuning.md#lora) on a `transformers` network. It takes the
+    arguments of peft's `LoraConfig`, such as `{r: 16, target_modules: [q_proj, v_proj]}`."
   directory: [the working folder, The folder in which a command starts.]
   environment: With `caller`, a command has the `python`, threads and GPUs of your shell, and is not
     checked against its profile.
@@ -158,8 +163,9 @@ Selector:
   network: [required, The name of a network of yours or a built-in one.]
   device: [required, The name of a profile. `all` stands for every profile that has no `each`.]
   batch: ["required, except for commands", "The global batch, which the replicas share. `max` finds the largest that trains."]
+  replica_batch: "The samples on each replica, in place of `batch`, which is then this times the replicas."
   framework: ["`tensorflow`", A network that only PyTorch can train has `torch` by default.]
-  precision: ["`float32`", The type of the arithmetic.]
+  precision: ["`float32`", "The type of the arithmetic. With `bfloat16`, a PyTorch module's weights have it too."]
   jit: ["`false`", "Compiles the step with XLA or `torch.compile`. It is always true under JAX and on TPUs."]
   strategy:
     - "`auto`"
@@ -186,6 +192,7 @@ OptimizerConfig:
   warmup_steps: The rate rises evenly over so many steps.
   schedule: "`cosine` and `linear` then lower the rate to 0 by the last step. They need `steps` or
     `epochs`."
+  implementation: [fused where that works, "Which of PyTorch's implementations makes the update."]
 
 TargetConfig:
   metric: [required, The value that the test metric must reach.]

@@ -11,7 +11,7 @@ from typing import Any
 from trainmark.data import datasets
 from trainmark.paths import StudyFolder
 from trainmark.plan.rehearsal import rehearsal_of
-from trainmark.sections import Dataset
+from trainmark.sections import SEQUENCE_LENGTH, Dataset
 from trainmark.spec.cell import AXES, COUNTED, DOTTED, LARGEST, OF_COMMANDS, Cell, as_level
 from trainmark.spec.commands import placeholders
 from trainmark.spec.errors import UserError
@@ -27,7 +27,7 @@ from trainmark.spec.run import (
 )
 from trainmark.study.config import Config, StudyConfig
 from trainmark.study.grid import expand, known_name
-from trainmark.study.networks import KNOWN, Identified, check_placeholders, identified
+from trainmark.study.networks import KNOWN, Identified, check_placeholders, identified, with_lora
 from trainmark.study.study import Study
 
 _DEFAULT_RATES = {"sgd": 0.01, "adam": 0.001, "adamw": 0.001, "none": 0.0, "model": 0.0}
@@ -79,6 +79,8 @@ def _resolve(name: str, config: Config, cache: Path) -> Study:
         if own := {axis: json.loads(text) for axis, text in dotted if axis in OF_COMMANDS}:
             with _within(f"network '{name}'"):
                 spec = identified(name, config.networks[name].model_copy(update=own), cache).spec
+        if written["lora"]:
+            spec = replace(spec, lora=with_lora(config.networks[name].lora, written["lora"]))
         return _training(settings, written["optimizer"]), replace(
             spec, args=spec.args | written["args"]
         )
@@ -114,7 +116,7 @@ def _written_values(
 ) -> dict[str, dict[str, Any]]:
     """By kind of dotted axis. A cell holds a list or a mapping only as text."""
     written: dict[str, dict[str, Any]] = {kind: {} for kind in DOTTED}
-    for axis, text in (pair for pair in dotted if pair[0] not in OF_COMMANDS):
+    for axis, text in (pair for pair in dotted if "." in pair[0]):
         kind, _, key = axis.partition(".")
         values = settings.grid.dotted[axis]
         written[kind][key] = next(v for v in values if json.dumps(as_level(v)) == text)
@@ -148,6 +150,7 @@ def _training(settings: StudyConfig, varied: dict[str, Any]) -> Training:
         clip_norm=given.clip_norm,
         warmup_steps=given.warmup_steps,
         schedule=given.schedule,
+        implementation=given.implementation,
     )
     length = settings.epochs, settings.steps, settings.seconds
     return Training(optimizer, *length, settings.warmup_steps, settings.device_data_mb)
@@ -180,10 +183,26 @@ def datasets_of(
         if entry and entry.is_text and not entry.tokenizer and own and own.transformers:
             name = f"{name} ({own.transformers})"
             entry = entry.model_copy(update={"tokenizer": own.transformers})
+        if entry and entry.is_text and (keys := _keys_for(found.spec, entry)):
+            is_shared = len({each.spec.task for each in networks.values()}) > 1
+            name = f"{name} for {found.spec.task}" if is_shared else name
+            entry = entry.model_copy(update=keys)
         if name not in described:
             entries[name], described[name] = entry, datasets.describe(name, entry, cache)
         data[network] = described[name]
     return data, entries
+
+
+def _keys_for(network: NetworkSpec, entry: Dataset) -> dict[str, Any]:
+    """The task decides how the samples of a text become inputs and labels."""
+    if entry.packing and (network.library, network.task) != ("transformers", "causal-lm"):
+        raise UserError("dataset: packing needs a `transformers` network with `task: causal-lm`.")
+    if network.task == "seq2seq":
+        if entry.target:
+            raise UserError("dataset: seq2seq learns the `completion` column. Remove `target`.")
+        return {"target_length": entry.target_length or entry.sequence_length or SEQUENCE_LENGTH}
+    keys: dict[str, Any] = {"target_length": None} if entry.target_length else {}
+    return keys if network.task == "causal-lm" or entry.target else keys | {"loss_on": "all"}
 
 
 def check_network(
@@ -209,10 +228,15 @@ def check_network(
         raise UserError(
             f"only a command has a {axis}. Remove that axis, or give it a study of its own."
         )
+    adapted = [axis for axis in settings.grid.dotted if axis.startswith("lora.")]
+    if adapted and network.library != "transformers":
+        raise UserError(f"{adapted[0]} needs a `transformers` network. Remove that axis.")
     if network.saved and axes:
         raise UserError(f"a saved model takes no arguments. Remove args.{axes[0]} from the grid.")
     if network.task != "classification" and len(data.input_shape) != 1:
         raise UserError(f"{network.task} needs text or token ids, and '{data.name}' has neither.")
+    if network.task == "seq2seq" and data.layout != "pairs":
+        raise UserError(f"seq2seq needs prompts and completions, and '{data.name}' has none.")
     if network.task == "classification" and data.tokens and not data.classes and not network.loss:
         raise UserError(
             f"dataset '{data.name}' has no classes. Give the network `task: causal-lm` or "

@@ -14,9 +14,10 @@ from typing import Any, Literal, get_args
 from trainmark.spec.cell import COUNTED, Cell, Kind
 from trainmark.spec.home import each_text, with_home
 
-Task = Literal["classification", "causal-lm", "masked-lm"]
+Task = Literal["classification", "causal-lm", "masked-lm", "seq2seq"]
 Library = Literal["transformers", "timm", "torchvision"]
 OptimizerName = Literal["sgd", "adam", "adamw", "none", "model"]
+Implementation = Literal["fused", "foreach", "loop"]
 Schedule = Literal["constant", "cosine", "linear"]
 ALL_REDUCE = "all-reduce"  # the built-in network that trains nothing
 SAFE_HOST_SHARE = 0.9  # of the host's memory, for a run with memory_mb to fill
@@ -81,6 +82,7 @@ class NetworkSpec:
     as_called: bool = False  # the command has its caller's PATH, threads and GPUs
     fixes: tuple[str, ...] = ()  # that the watcher makes to the command, such as "workers=4"
     split: bool = False  # the command is watched for where its time goes
+    lora: dict[str, Any] | None = None  # the arguments of peft's LoraConfig
     # Whether PyTorch can train it without Keras. It is no part of what the network is.
     native: bool = field(default=False, compare=False, repr=False)
 
@@ -97,6 +99,8 @@ class Tokens:
     mask: int | None = None
     special: tuple[int, ...] = ()  # which are never masked
     pad: int | None = None
+    # If it comes with labels: on its answers, on documents that share rows, or for a decoder.
+    layout: Literal["answers", "packed", "pairs"] | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,10 @@ class DataSpec:
     left_out: tuple[str, ...] = field(default=(), compare=False)  # what its files hold besides
     inputs: tuple[str, ...] = ()  # the names of its input arrays, if it has several or is text
     tokens: Tokens | None = None
+
+    @property
+    def layout(self) -> str | None:
+        return self.tokens.layout if self.tokens else None
 
     @property
     def has_one_input(self) -> bool:
@@ -140,6 +148,7 @@ class Optimizer:
     clip_norm: float | None = None
     warmup_steps: int = 0
     schedule: Schedule = "constant"
+    implementation: Implementation | None = None  # None is fused wherever that works
 
     @property
     def changes_by_step(self) -> bool:
@@ -216,13 +225,24 @@ class RunSpec:
         network = self.network
         if network.commit or network.python or network.as_called or self.cell.batch == COUNTED:
             return 3
-        if network.fixes or network.split:
+        if network.fixes or network.split or self._is_tuned_in_a_new_way:
             return 3
         stated = _without_defaults(self)
         parts = stated | {"": stated, "optimizer": stated["training"].get("optimizer", {})}
         is_new = any(set(names.split()) & set(parts.get(p, ())) for p, names in _SINCE_2.items())
         return 1 + (
             is_new or self.cell.strategy == "fsdp" or self.training.optimizer.name == "adamw"
+        )
+
+    @property
+    def _is_tuned_in_a_new_way(self) -> bool:
+        return bool(
+            self.network.lora is not None
+            or self.cell.precision == "bfloat16"
+            or self.training.optimizer.implementation
+            or self.data.layout
+            or self.cell.replica_batch
+            or any(axis.startswith("lora.") for axis, _ in self.cell.dotted)
         )
 
     @property

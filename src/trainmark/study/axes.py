@@ -23,6 +23,7 @@ from trainmark.spec.cell import (
     AXES,
     DOTTED,
     OF_COMMANDS,
+    REPLICA_BATCH,
     CompileMode,
     Framework,
     Loop,
@@ -31,7 +32,7 @@ from trainmark.spec.cell import (
     Strategy,
 )
 from trainmark.spec.errors import suggestion
-from trainmark.spec.run import OptimizerName, Schedule
+from trainmark.spec.run import Implementation, OptimizerName, Schedule
 
 
 def number_or(word: str) -> Callable[[Any, Any], Any]:
@@ -51,6 +52,7 @@ class OptimizerConfig(Section):
     clip_norm: Positive | None = None
     warmup_steps: Whole = 0
     schedule: Word[Schedule] = "constant"
+    implementation: Word[Implementation] | None = None
 
     @model_validator(mode="after")
     def _own_takes_no_settings(self) -> Self:
@@ -61,7 +63,7 @@ class OptimizerConfig(Section):
 
 
 def _dotted_axis(written: str) -> str | None:
-    """What follows `args.` or `env.` is the user's own name, and keeps its spelling."""
+    """What follows `args.`, `lora.` or `env.` is the user's own name, and keeps its spelling."""
     first, _, rest = written.strip().partition(".")
     if (kind := tidy_key(first)) in OF_COMMANDS and not rest:
         return kind
@@ -74,7 +76,7 @@ def _dotted_axis(written: str) -> str | None:
 
 def _axis(name: str) -> str:
     axis = _dotted_axis(name) or name.strip().lower()
-    if "." not in axis and axis not in (*AXES, *OF_COMMANDS):
+    if "." not in axis and axis not in (*AXES, *OF_COMMANDS, REPLICA_BATCH):
         raise ValueError(f"unknown axis '{axis}'. {suggestion(axis, AXES)}")
     return axis
 
@@ -94,6 +96,7 @@ class Selector(Section):
     network: Several[str] | None = None
     device: Several[str] | None = None
     batch: Several[Batch] | None = None
+    replica_batch: Several[Count] | None = None
     framework: Several[Word[Framework]] | None = None
     precision: Several[Word[Precision]] | None = None
     jit: Several[bool] | None = None

@@ -4,8 +4,8 @@ import fnmatch
 import inspect
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,18 @@ import torch
 from trainmark.spec.errors import UserError, suggestion
 from trainmark.spec.run import Library, RunSpec
 from trainmark.worker.outcomes import Unsupported, cause_in
+from trainmark.worker.torch.modes import is_batch_norm, seed_all
 from trainmark.worker.torch.preprocessing import Preprocessing, Transform
 from trainmark.worker.torch.samples import Samples
+from trainmark.worker.torch.shards import hollow_out, loads_in_shards
 
-_AUTO_CLASSES = {"causal-lm": "AutoModelForCausalLM", "masked-lm": "AutoModelForMaskedLM"}
+_AUTO_CLASSES = {
+    "causal-lm": "AutoModelForCausalLM",
+    "masked-lm": "AutoModelForMaskedLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
+# By these, peft also trains a new head.
+_PEFT_TASKS = {"classification": "SEQ_CLS", "causal-lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}
 _KERNELS = ("attn_implementation", "experts_implementation")
 _NO_HUB_CODE = {"trust_remote_code": False}
 # Those of transformers' Trainer, which takes seconds to import.
@@ -32,6 +40,7 @@ class _Wanted:
     outputs: int
     vocabulary: int | None  # the data's kinds of token
     pad: int | None  # the token that it pads with
+    longest: int  # the tokens in a row of its inputs or labels
 
     @property
     def preprocesses(self) -> bool:
@@ -41,11 +50,20 @@ class _Wanted:
 
 def library_model(
     spec: RunSpec, folder: str, samples: Samples, outputs: int, vocabulary: int | None
-) -> tuple[Any, Preprocessing | None, dict[str, Any]]:
-    """The model, its own preprocessing, and what each call of it needs besides a batch."""
+) -> tuple[Any, Preprocessing | None, dict[str, Any], dict[str, Any]]:
+    """The model, its preprocessing, what each call needs besides a batch, and unread weights."""
     network, pad = spec.network, samples.padding.token if samples.padding else None
-    wanted = _Wanted(spec, folder, outputs, vocabulary, pad)
+    longest = max(samples.split.x.shape[1:2] + samples.split.y.shape[1:2])
+    wanted = _Wanted(spec, folder, outputs, vocabulary, pad, longest)
     model, transform = _BUILDERS[network.library](wanted)  # type: ignore[index]
+    unread = {}
+    if loads_in_shards(spec):
+        dtype = torch.bfloat16 if spec.cell.precision == "bfloat16" else torch.float32
+        unread = hollow_out(model, dtype, "cuda" if spec.shape.kind == "gpu" else "cpu")
+    if network.lora is not None:
+        seed_all(spec.run_seed)
+        model = _with_adapters(model, network.task, network.lora)
+    unread = {name: unread[each] for name, each in model.named_parameters() if each in unread}
     preprocessing, size = None, spec.data.input_shape[:2]
     if transform:
         some: Any = samples.split.x[:_IMAGES_LOOKED_AT]
@@ -53,7 +71,7 @@ def library_model(
         size = preprocessing.size
     can_stretch = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
     stretches = can_stretch and size != (getattr(model.config, "image_size", None),) * 2
-    return model, preprocessing, {"interpolate_pos_encoding": True} if stretches else {}
+    return model, preprocessing, {"interpolate_pos_encoding": True} if stretches else {}, unread
 
 
 def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
@@ -64,11 +82,18 @@ def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
     if wanted.preprocesses:
         args.pop("image_size", None)
     config = _config(wanted, args)
+    if network.task == "seq2seq":
+        _fit_decoder(config, wanted.pad)
     if wanted.vocabulary:
-        _check_fits(config.get_text_config(), wanted.vocabulary, data.input_shape[0])
+        _check_fits(config.get_text_config(), wanted.vocabulary, wanted.longest)
     kind = "Image" if len(data.input_shape) == 3 else "Sequence"
     name = _AUTO_CLASSES.get(network.task, f"AutoModelFor{kind}Classification")
-    auto, options = getattr(transformers, name), {"dtype": torch.float32} | kernels | _NO_HUB_CODE
+    # What starts at random is drawn in float32, so that it is the same in every precision.
+    is_all_saved = network.pretrained and network.task != "classification"
+    is_half = is_all_saved and wanted.spec.cell.precision == "bfloat16"
+    dtype = torch.bfloat16 if is_half else torch.float32
+    dtype = "auto" if loads_in_shards(wanted.spec) else dtype  # to convert them is to read them
+    auto, options = getattr(transformers, name), {"dtype": dtype} | kernels | _NO_HUB_CODE
     try:
         if network.pretrained:
             model = _with_weights(auto, wanted.folder, options | {"config": config})
@@ -85,7 +110,32 @@ def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
     if network.task == "classification" and getattr(text, "pad_token_id", -1) is None:
         # A decoder classifies by the last token that is not this one.
         text.pad_token_id = -1 if wanted.pad is None else wanted.pad
+    if wanted.spec.cell.precision == "bfloat16" and not is_half:
+        for parameter in model.parameters():  # but not its buffers, such as rotary frequencies
+            parameter.data = parameter.data.bfloat16()
+        for layer in filter(is_batch_norm, model.modules()):
+            layer.bfloat16()
     return model, _image_processor(wanted.folder) if wanted.preprocesses else None
+
+
+def _with_adapters(model: Any, task: str, settings: dict[str, Any]) -> Any:
+    """Without peft's wrapper, which only passes calls on, and hides the model's arguments."""
+    try:
+        import peft
+    except ModuleNotFoundError as error:
+        raise UserError(f"lora needs the package {error.name}. Install it.") from error
+
+    known = [each.name for each in fields(peft.LoraConfig) if each.init]
+    for name in sorted(settings.keys() - set(known)):
+        raise UserError(f"lora: peft has no '{name}'. {suggestion(name, known)}")
+    try:
+        config = peft.LoraConfig(**{"task_type": _PEFT_TASKS.get(task)} | settings)
+        return peft.get_peft_model(model, config).get_base_model()
+    except (TypeError, ValueError) as error:
+        kinds = ("Linear", "Conv1D")
+        layers = (name for name, part in model.named_modules() if type(part).__name__ in kinds)
+        names = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+        raise UserError(f"lora: {cause_in(str(error))} Its linear layers are {names}.") from error
 
 
 def _config(wanted: _Wanted, args: dict[str, Any]) -> Any:
@@ -119,8 +169,31 @@ def _config(wanted: _Wanted, args: dict[str, Any]) -> Any:
         config = AutoConfig.for_model(config.model_type, **settings)
     else:
         config = AutoConfig.from_pretrained(wanted.folder, **settings | _NO_HUB_CODE)
+    may_shrink = wanted.spec.shape.stands_in_for and "layers_to_transform" not in (
+        network.lora or ()
+    )
+    if may_shrink and getattr(config, "num_hidden_layers", None):
+        _keep_first_layers(config)
     config.architectures = config.architectures or []  # a task with two classes looks through them
     return config
+
+
+def _keep_first_layers(config: Any) -> None:
+    """A rehearsal needs each kind of layer once, and two to pass from one to the next."""
+    kinds = getattr(config, "layer_types", None) or []
+    count = min(config.num_hidden_layers, max([2, *(kinds.index(kind) + 1 for kind in kinds)]))
+    with suppress(AttributeError, NotImplementedError):  # where it derives the number
+        config.num_hidden_layers = count
+        if kinds:
+            config.layer_types = kinds[:count]
+
+
+def _fit_decoder(config: Any, pad: int | None) -> None:
+    if not config.is_encoder_decoder:
+        raise UserError(f"{config.model_type} has no encoder and decoder, which seq2seq needs.")
+    for name in ("pad_token_id", "decoder_start_token_id"):  # which a bare architecture may lack
+        if getattr(config, name, None) is None:
+            setattr(config, name, pad)
 
 
 def _with_weights(auto: Any, folder: str, options: dict[str, Any]) -> Any:

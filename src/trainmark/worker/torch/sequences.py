@@ -113,7 +113,9 @@ def _sees_token(objective: Objective, batch: Batch, start: int, is_a_test: bool)
     plain, changed = logits(x), logits(_changed(x, slice(1), slice(start, None)))
     if len(plain) <= start:
         return True
-    is_coarse = objective.spec.cell.precision == "tf32" or objective.half_type is not None
+    is_coarse = (
+        objective.spec.cell.precision in ("tf32", "bfloat16") or objective.half_type is not None
+    )
     rounding = _COARSE_ROUNDING if is_coarse and watch.reads_values else _ROUNDING
     least = rounding * distance(changed[start:], plain[start:])
     leak = distance(changed[:start], plain[:start])
@@ -123,6 +125,29 @@ def _sees_token(objective: Objective, batch: Batch, start: int, is_a_test: bool)
             "would learn to copy them. Make it causal, or give it `task: masked-lm`."
         )
     return not least or distance(changed[start], plain[start]) > least
+
+
+def check_documents_stay_apart(objective: Objective, batch: Batch) -> None:
+    """Some models, and some attention kernels, take a packed row for one long text."""
+    labels, x, mask, _ = batch
+    half, places = x.shape[1] // 2, torch.arange(x.shape[1], device=x.device)
+    positions = places.where(places < half, places - half).expand_as(x)
+
+    def logits(ids: Tensor) -> Tensor:
+        with on_training_paths(objective.model):
+            return answered(objective, [labels, ids, mask, positions])["logits",].detach()
+
+    plain, changed = logits(x), logits(_changed(x, slice(None), slice(half)))
+    leak = distance(changed[:, half:], plain[:, half:])
+    least = 10 * distance(logits(x), plain)
+    if any("expert" in name for name, _ in objective.model.named_parameters()):
+        is_coarse = objective.spec.cell.precision in ("tf32", "bfloat16")
+        least += (_COARSE_ROUNDING if is_coarse else _ROUNDING) * distance(changed, plain)
+    if leak > least:
+        raise UserError(
+            f"Network '{objective.spec.cell.network}' lets a packed document see the one before "
+            "it. Turn `packing` off."
+        )
 
 
 def _changed(x: Tensor, rows: slice, columns: slice) -> Tensor:

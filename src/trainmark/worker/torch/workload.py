@@ -25,9 +25,17 @@ from trainmark.worker.torch.models import load_network
 from trainmark.worker.torch.objective import Objective
 from trainmark.worker.torch.samples import Samples, open_samples, tokens_of
 from trainmark.worker.torch.split import split_of
-from trainmark.worker.torch.step import Step, Trained, restore, snapshot
+from trainmark.worker.torch.step import (
+    Step,
+    Trained,
+    from_checkpoint,
+    restore,
+    snapshot,
+    to_checkpoint,
+)
 from trainmark.worker.torch.trainer import Batches, Holder, Trainer, as_batch
 from trainmark.worker.torch.trial import Trial, try_out
+from trainmark.worker.torch.widths import terms, trims_padding
 from trainmark.worker.training import some_batches
 from trainmark.worker.workload import Clock, OnWindow, State, Workload
 
@@ -43,6 +51,7 @@ class TorchWorkload(Workload):
     def __init__(self, job: Job, place: Place) -> None:
         self.job, self.place, self.accelerator = job, place, place.accelerator
         self._tokens = self._samples = 0  # trained on
+        self._terms = np.zeros(5)  # of their FLOPs, where the micro-batches are trimmed
 
     def load(self) -> None:
         job, spec, place = self.job, self.job.spec, self.place
@@ -52,11 +61,14 @@ class TorchWorkload(Workload):
         network = load_network(job, samples[0], tokens.vocabulary if tokens else None)
         self.model, objective = network.model, Objective(network, spec)
         objective.may_lack_labels = any(each.lacks_labels for each in samples)
+        if spec.cell.precision == "bfloat16" and spec.network.library != "transformers":
+            self.model.bfloat16()
         techniques.choose_rnn_kernel(self.model, spec.cell)
         if spec.cell.checkpointing:
             techniques.recompute(techniques.blocks_of(self.model))
         self._trial = trial = self._tried_out(objective, samples[0])
         self._parameters = sum(each.numel() for each in self.model.parameters())
+        self._trainable = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
         undecayed = without_decay(self.model)
         reducer, forward = techniques.distributed(objective, place, trial)
         trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -77,7 +89,8 @@ class TorchWorkload(Workload):
     def _tried_out(self, objective: Objective, samples: Samples) -> Trial:
         spec = self.job.spec
         # A model for FSDP may not fit a device before it is sharded.
-        device = "cpu" if (is_sharded := spec.cell.strategy == "fsdp") else self.place.device
+        is_sharded = spec.cell.strategy == "fsdp"
+        device = "cpu" if is_sharded and not objective.network.unread else self.place.device
         objective.to(device)
         rows = spec.cell.batch // (self.place.size * spec.cell.accumulate)
         rows = min(2, rows) if is_sharded or not spec.network.is_the_users else rows
@@ -101,6 +114,8 @@ class TorchWorkload(Workload):
             if batches.samples.tokens is not None:
                 self._tokens += int(batches.samples.tokens[window := next(coming)].sum())
                 self._samples += window.size
+                if (widths := batches.widths(window)) is not None:
+                    self._terms += terms(widths).mean(axis=0) * window.size
             return on_window(scores, seconds)
 
         batches.feed.waited_s = 0.0
@@ -116,10 +131,17 @@ class TorchWorkload(Workload):
     def snapshot(self) -> State:
         return snapshot(self.trainer.objective, self.trainer.step, self.place)
 
+    def to_checkpoint(self, shards: Path) -> State:
+        return to_checkpoint(self.trainer.objective, self.trainer.step, self.place, shards)
+
+    def from_checkpoint(self, state: State, shards: Path) -> State:
+        return from_checkpoint(self.trainer.objective, self.trainer.step, state, shards)
+
     def restore(self, state: State) -> None:
         """The timing starts from here."""
         restore(self.trainer.objective, self.trainer.step, self.place, state)
         self._tokens = self._samples = 0
+        self._terms[:] = 0
         self._graphs_before = compiler_counts()[0]
 
     def largest_on_any_rank(self, values: list[float]) -> list[float]:
@@ -134,7 +156,17 @@ class TorchWorkload(Workload):
     def size(self) -> Cost:
         tokens = self._tokens / self._samples if self._samples else None
         forward, training = self._trial.forward_flops, self._trial.training_flops
-        return Cost(self._parameters, forward, tokens=tokens, training_flops=training)
+        if trims_padding(self.job.spec):
+            forward = training = None
+            if self._samples and (weights := self._trial.flops_of_terms) is not None:
+                forward, training = map(round, self._terms @ weights / self._samples)
+        return Cost(
+            self._parameters,
+            forward,
+            tokens=tokens,
+            training_flops=training,
+            trainable_parameters=self._trainable,
+        )
 
     def evidence(self, observed: Callable[..., Any]) -> Evidence:
         trainer, cell = self.trainer, self.job.spec.cell
