@@ -22,18 +22,18 @@ LOOP, TURNS = BASELINES / "watched_loop.py", 20
 TWINS = """
 import sys, time, torch
 from torch import nn
-torch.set_num_threads(1)  # or its other threads would fall asleep in the extra time
+torch.set_num_threads(1)
 model = nn.Sequential(nn.Linear(512, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.Linear(1024, 10))
 optimizer = torch.optim.AdamW(model.parameters())
 data = torch.utils.data.TensorDataset(torch.rand(20_000, 512), torch.randint(10, (20_000,)))
 while True:
-    started = time.perf_counter()
+    started = time.process_time()  # which stands still in the other command's turns
     for x, y in torch.utils.data.DataLoader(data, 96, shuffle=True):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()
-        until = time.perf_counter() + float(sys.argv[1]) * (time.perf_counter() - started)
-        while (started := time.perf_counter()) < until:
+        until = time.process_time() + float(sys.argv[1]) * (time.process_time() - started)
+        while (started := time.process_time()) < until:
             pass
 """
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from time import perf_counter
 from typing import Any
 
@@ -19,14 +19,14 @@ def arrays_in(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str,
     if hasattr(value, "shape"):
         yield name, value
     elif depth < 3:
-        if is_dataclass(value) and not isinstance(value, Mapping):
-            value = getattr(value, "__dict__", {})
-        if isinstance(value, Mapping):
+        if isinstance(value, (list, tuple)):
+            for part in value[:16]:
+                yield from arrays_in(part, name, depth + 1)
+        elif isinstance(value, Mapping):
             for key, part in value.items():
                 yield from arrays_in(part, str(key), depth + 1)
-        elif isinstance(value, list | tuple):
-            for part in islice(value, 16):
-                yield from arrays_in(part, name, depth + 1)
+        elif is_dataclass(value):
+            yield from arrays_in(getattr(value, "__dict__", {}), name, depth)
 
 
 def listed_samples(value: Any) -> int | None:

@@ -55,14 +55,14 @@ class Feeding:
         """A global hook would slow every layer, and make torch.compile trace it."""
         torch, inside = self._torch, self._inside
         is_compiling, plain_call = torch.compiler.is_compiling, torch.nn.Module.__call__
-        outermost, learn = self._outermost, self._learn_layout
+        outermost, learn, trains = self._outermost, self._learn_layout, self._trains
 
         @wraps(plain_call)
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return plain_call(module, *args, **kwargs)
             if getattr(inside, "model", None) is None:
-                if next(module.parameters(), None) is not None:
+                if id(module) in trains or next(module.parameters(), None) is not None:
                     return outermost(module, partial(plain_call, module), args, kwargs)
             elif not stopwatch.steps:
                 learn(module, args)
@@ -120,7 +120,11 @@ class Feeding:
         return result
 
     def _fed(self, model: int, args: Any, kwargs: Any) -> Pass | None:
-        found = (pair for pair in arrays_in((*args, kwargs)) if self._torch.is_tensor(pair[1]))
+        found = (
+            pair
+            for pair in arrays_in((*args, kwargs) if kwargs else args)
+            if self._torch.is_tensor(pair[1])
+        )
         inputs: dict[str, Any] = {}
         for name, tensor in found:
             if tensor.ndim and not tensor.is_nested:
