@@ -70,8 +70,8 @@ Dataset:
   tokenizer: [a `transformers` network's own, "A hub name, a folder, or `bytes`."]
   sequence_length: ["128", The most tokens in a sample of text.]
   target_length: ["`sequence_length`", "The most tokens in a completion, under `task: seq2seq`."]
-  loss_on: The tokens of [chat data](../docs/fine-tuning.md#chat-data) that a `causal-lm` learns.
-  packing: Fills each row with several whole samples, which [do not see one another](../docs/fine-tuning.md#packing).
+  loss_on: The tokens of [chat data](../docs/data.md#chat-data) that a `causal-lm` learns.
+  packing: Fills each row with several whole samples, which [do not see one another](../docs/data.md#packing).
   encoding: [UTF-8, "The encoding of a text file that has no byte-order mark, such as `cp1252`."]
   decimal: [from its other numbers, "A table's decimal mark, if a value such as 1.688 has two readings."]
 
@@ -93,16 +93,16 @@ Network:
   files: More files, folders or patterns that the network depends on. An edit to one makes new runs,
     and containers can read them.
   pixels:
-    - scaled, unless the model [rescales them](../docs/own-model.md#inputs-and-outputs)
+    - scaled, unless the model [rescales them](../docs/models.md#inputs-and-outputs)
     - "`raw` gives it pixels from 0 to 255, and `scaled` from 0 to 1."
-  transformers: A [model of transformers](../docs/pytorch.md#a-model-by-name), as a hub name, a folder
+  transformers: A [model of transformers](../docs/models.md#a-model-by-name), as a hub name, a folder
     or an architecture.
   timm: The name of a model of timm.
   torchvision: The name of one of torchvision's classifiers.
-  command: "[Your own training script](../docs/scripts.md), with placeholders."
+  command: "[Your own training script](../docs/bench.md#in-a-study), with placeholders."
   task: What the network learns.
   pretrained: Starts a library's model from its published weights, and not from random ones.
-  lora: "Trains [LoRA adapters](../docs/fine-tuning.md#lora) on a `transformers` network. It takes the
+  lora: "Trains [LoRA adapters](../docs/models.md#fine-tuning) on a `transformers` network. It takes the
     arguments of peft's `LoraConfig`, such as `{r: 16, target_modules: [q_proj, v_proj]}`."
   directory: [the working folder, The folder in which a command starts.]
   environment: With `caller`, a command has the `python`, threads and GPUs of your shell, and is not
@@ -131,7 +131,7 @@ StudyConfig:
     named as an error, it is `below`, with a warning.
   target: Adds the time until the test metric reaches [a target](#target).
   repeats: The number of processes for each cell. One gives no interval. `auto`
-    [adds rounds](../docs/best-setting.md) until each comparison is settled.
+    [adds rounds](../docs/fastest.md#automatic-repeats) until each comparison is settled.
   seed: Repeat r uses `seed + r`.
   trace: Writes a Chrome trace of three steps of each cell's first repeat, as it is measured.
   timed_seconds: >-
@@ -150,11 +150,11 @@ StudyConfig:
   resolution: The smallest relative difference that matters. Settings tie only if they are shown to
     be within it.
   budget_minutes: The time that the study's runs may take in all.
-  search: "[Finds the best cell](../docs/best-setting.md) by this measure."
+  search: "[Finds the best cell](../docs/fastest.md#searching-a-grid) by this measure."
   threshold: A slowdown, such as 0.05. Automatic repeats go on until each cell is shown to be
     beyond it or within it.
   keep_going: A cell whose run fails is left out of the later rounds, and the workflow does not fail.
-  audit: Starts each command twice more, to [compare its first steps](../docs/scripts.md#the-audit).
+  audit: Starts each command twice more, to [compare its first steps](../docs/bench.md#the-audit).
   patience_seconds:
     - "`stall_seconds`"
     - A command is stopped if it is idle for this long, or trains for this long with no update.
