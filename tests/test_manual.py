@@ -82,78 +82,162 @@ def test_commands_and_their_options_exist():
             assert words[0] in targets.split()
 
 
-def follow(script, folder, *more, framework=True):
-    for words in commands(script):
-        subprocess.run(
-            [sys.executable, "-m", *words, *more],
-            cwd=folder,
-            env=Workdir(folder, framework).environment,
-            check=True,
-        )
+def console(page):
+    """The commands of the page's first terminal session, and the lines that it shows them print."""
+    lines = blocks(page, "console")[0].splitlines()
+    typed = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
+    return typed, [line for line in lines if not line.startswith("$ ")]
 
 
-def follow_briefly(page, folder, framework=False, **briefer):
-    """Saves the page's first config where the commands after it look, and runs them."""
-    config = blocks(page, "yaml")[0]
-    script = next(text for text in blocks(page, "sh") if "--configfile" in text)
-    name = yaml.safe_load(config)["run"]
-    start_folder(folder)
-    (folder / f"{name}.yaml").write_text(config)
-    settings = json.dumps({name: {"repeats": 1, **briefer}})
-    follow(script, folder, "--config", "runtime=host", f"studies={settings}", framework=framework)
-    assert name in (folder / "results" / name / "report.html").read_text()
-    summary = trainmark.load(folder / "results" / name).summary
+def follow(line, folder, *more, framework=True, statuses=(0,)):
+    """Runs one command of the manual, and returns the lines that it prints."""
+    (words,) = commands(line)
+    done = subprocess.run(
+        [sys.executable, "-m", *words, *more],
+        cwd=folder,
+        env=Workdir(folder, framework).environment | {"COLUMNS": "100"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode in statuses, done.stdout + done.stderr
+    return done.stdout.splitlines()
+
+
+def briefly(study, **briefer):
+    settings = json.dumps({study: {"repeats": 1, **briefer}})
+    return "--config", "runtime=host", f"studies={settings}"
+
+
+def columns(lines, first):
+    """The headings of the table whose first column is `first`."""
+    return next(re.split(r" {2,}", line.strip()) for line in lines if line.startswith(f"{first}  "))
+
+
+def measured(study):
+    assert study.name in (study / "report.html").read_text()
+    summary = trainmark.load(study).summary
     assert set(summary.status) <= {"ok", "skipped"}
     return summary[summary.status == "ok"]
 
 
+def save_study(page, folder, holding):
+    """Saves the page's config that holds some text, where the page's commands look for it."""
+    config = next(text for text in blocks(page, "yaml") if holding in text)
+    name = yaml.safe_load(config)["run"]
+    start_folder(folder)
+    (folder / f"{name}.yaml").write_text(config)
+    return name
+
+
+def follow_study(page, holding, folder, framework=False, **briefer):
+    name = save_study(page, folder, holding)
+    line = next(text for text in blocks(page, "sh") if f"--configfile {name}.yaml" in text)
+    follow(line, folder, *briefly(name, **briefer), framework=framework)
+    return measured(folder / "results" / name)
+
+
 @pytest.mark.slow
-def test_comparing_devices(tmp_path):
-    cells = follow_briefly("docs/compare-devices.md", tmp_path, seconds=0.5)
-    assert cells.set_index("device").speedup["all-cores"] > 0
+def test_the_openings_of_comparing_devices_and_of_comparing_folders(tmp_path):
+    name = save_study("docs/fastest.md", tmp_path, "one-core")
+    (run,), shown = console("docs/fastest.md")
+    for results in ("before", "after"):
+        settings = *briefly(name, seconds=0.3, repeats=2), f"results={results}"
+        printed = follow(run, tmp_path, *settings, framework=False)
+    assert columns(printed, "Device") == columns(shown, "Device")
+    assert measured(tmp_path / "after" / name).set_index("device").speedup["all-cores"] > 0
+
+    (compare,), shown = console("docs/compare.md")
+    printed = follow(compare, tmp_path, statuses=(0, 1, 3))  # other tests disturb these runs
+    assert columns(printed, "Cell") == columns(shown, "Cell")
+
+
+@pytest.mark.slow
+def test_the_opening_of_timing_a_model(tmp_path):
+    (init, enter, run), shown = console("docs/models.md")
+    follow(init, tmp_path)
+    folder = tmp_path / enter.removeprefix("cd ")
+    printed = follow(run, folder, *briefly("mine", epochs=1))
+    assert columns(printed, "Device") == columns(shown, "Device")
+    assert set(measured(folder / "results/mine").batch) == {32, 128}
+
+
+@pytest.mark.slow
+def test_the_opening_of_bench(tmp_path):
+    shutil.copy(TEMPLATES / "script/train.py", tmp_path)
+    (bench,), shown = console("docs/bench.md")
+    printed = follow(bench, tmp_path, "--repeats", "1", "--seconds", "0.3", statuses=(3,))
+    assert columns(printed, "Command") == columns(shown, "Command")
+    assert any(line.rstrip().endswith("  agrees") for line in printed)
+
+
+@pytest.mark.slow
+def test_the_opening_of_why(tmp_path):
+    shutil.copy(ASSETS / "benchmarks/baselines/slow_script.py", tmp_path / "train.py")
+    (why,), shown = console("docs/why.md")
+    printed = follow(why, tmp_path, "--no-fixes", "--repeats", "1", "--seconds", "0.5")
+    findings = re.compile(r"^Cause: \w+|^Place: .*", re.MULTILINE)
+    cause, place = findings.findall("\n".join(shown))
+    assert findings.findall("\n".join(printed)) == [cause, place]
+
+
+@pytest.mark.parametrize(
+    ("page", "table", "status"),
+    [
+        ("docs/check-a-cluster.md", "examples/fleet/resnet-ls6-agg.csv", 1),
+        ("docs/import.md", "tests/tools/imports/logs/timm/summary.csv", 0),
+    ],
+)
+def test_an_opening_that_reads_a_table_prints_what_its_page_shows(tmp_path, page, table, status):
+    shutil.copy(ASSETS / table, tmp_path)
+    (line,), shown = console(page)
+    assert follow(line, tmp_path, statuses=(status,)) == shown
+
+
+@pytest.mark.slow
+def test_the_opening_of_publishing_and_the_figures_of_a_config(tmp_path):
+    study = tmp_path / "examples/quick"
+    shutil.copytree(ASSETS / "examples/quick", study)
+    (report,), shown = console("docs/publish.md")
+    printed = follow(report, tmp_path)
+    assert [line for line in shown if line != "..." and line not in printed] == []
+    (study / "figures/throughput.pdf").unlink()
+    start_folder(tmp_path)
+    follow(blocks("docs/publish.md", "sh")[0], tmp_path, "--config", "results=examples")
+    assert (study / "figures/throughput.pdf").exists()
 
 
 @pytest.mark.slow
 def test_a_keras_model_of_one_s_own(tmp_path):
-    (tmp_path / "model.py").write_text(blocks("docs/own-model.md", "python")[0])
+    (tmp_path / "model.py").write_text(blocks("docs/models.md", "python")[0])
     random = np.random.RandomState(0)
     for name, darkest in (("day", 128), ("night", 0)):
         (tmp_path / "photos" / name).mkdir(parents=True)
         for number in range(60):
             pixels = random.randint(darkest, darkest + 128, (40, 30 + number, 3), np.uint8)
             Image.fromarray(pixels).save(tmp_path / "photos" / name / f"{number}.jpg")
-    assert set(follow_briefly("docs/own-model.md", tmp_path, framework=True).batch) == {16, 64}
+    cells = follow_study("docs/models.md", "photos", tmp_path, framework=True)
+    assert set(cells.batch) == {16, 64}
 
 
 @pytest.mark.slow
 def test_a_model_by_name(tmp_path):
     (tmp_path / "corpus.txt").write_text((TEMPLATES / "hub/corpus.txt").read_text() * 5)
-    cells = follow_briefly(
-        "docs/pytorch.md", tmp_path, framework=True, steps=2, grid={"accumulate": 1}
+    cells = follow_study(
+        "docs/models.md", "corpus", tmp_path, framework=True, steps=2, grid={"accumulate": 1}
     )
     assert cells.tokens_per_s.min() > 0
 
 
 @pytest.mark.slow
 def test_a_script_of_one_s_own(tmp_path):
-    loop = blocks("docs/scripts.md", "python")[0]
+    loop = blocks("docs/bench.md", "python")[0]
     (tmp_path / "train.py").write_text(f"loader = range(10**9)\n{loop}")
-    assert set(follow_briefly("docs/scripts.md", tmp_path)["args.workers"]) == {0, 2, 4}
+    assert set(follow_study("docs/bench.md", "command", tmp_path)["args.workers"]) == {0, 2, 4}
 
 
 @pytest.mark.slow
 def test_finding_the_best_setting(tmp_path):
     grid = {"batch": [8, 1024]}
-    follow_briefly("docs/best-setting.md", tmp_path, seconds=0.5, grid=grid, resolution=0.5)
+    follow_study("docs/fastest.md", "search", tmp_path, seconds=0.5, grid=grid, resolution=0.5)
     assert json.loads((tmp_path / "results/tune/best.json").read_text())["best"]["batch"] == 1024
-
-
-@pytest.mark.slow
-def test_a_paper_s_figures(tmp_path):
-    start_folder(tmp_path)
-    study = tmp_path / "results/quick"
-    shutil.copytree(ASSETS / "examples/quick/runs", study / "runs")
-    shutil.copy(ASSETS / "examples/quick/study.json", study)
-    for line in blocks("docs/figures.md", "sh")[0].splitlines():
-        follow(line, tmp_path)
-        (study / "figures/throughput.pdf").unlink()
