@@ -10,6 +10,7 @@ Config:
   rehearse: Shrinks the study to a CPU run of minutes, which is stored as `<study>-rehearsal`.
   remeasure: Measures finished runs again. The earlier records stay, out of the tables.
   trace: Sets `trace` for every study.
+  only_nodes: ["all", "The nodes that profiles with `each` stand for: a list, or SLURM's form, such as `gpu[01-08,12],big1`."]
   images: What goes into the [container images](#images).
   devices: The [hardware profiles](#devices), by name.
   datasets: Your [datasets](#datasets), by name.

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from trainmark import __version__
 from trainmark.machine.locks import host_lock
@@ -19,7 +19,32 @@ from trainmark.tools.imports.command import commands as imports
 from trainmark.tools.reproduce.command import commands as reproduce
 from trainmark.tools.why.command import commands as why
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# --help lists the commands under these headings, in this order.
+QUESTIONS: dict[str, list[str]] = {
+    "Before I have the hardware: will it fit, how long, at what cost?": [],
+    "When I have it: which device, batch and settings are fastest?": ["run", "init", "plan"],
+    "When it is slow: why, and what would help?": ["why"],
+    "When I change it: is it faster, and does it still compute the same?": ["bench", "compare"],
+    "Look after machines": ["check", "fleet", "history"],
+    "Work with results and configs": ["report", "import", "reproduce", "schema"],
+}
+
+
+class _ByQuestion(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        order = [name for names in QUESTIONS.values() for name in names]
+        return sorted(self.commands, key=order.index)
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        for heading, names in QUESTIONS.items():
+            for name in names:
+                self.commands[name].rich_help_panel = heading  # type: ignore[attr-defined]
+        super().format_help(ctx, formatter)
+
+
+app = typer.Typer(
+    cls=_ByQuestion, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 for tool in (bench, why, compare, imports, history, fleet, reproduce):
     app.add_typer(tool)
 
@@ -36,7 +61,7 @@ def main(
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Find which device, batch size and settings train a network fastest."""
+    """Find how to train a network faster, by running the experiment. Start with your question."""
 
 
 class _KeepingOrder(TyperCommand):

@@ -28,4 +28,6 @@ studies:
     baseline: {device: cpu, batch: 2}
     optimizer: {name: adamw, learning_rate: 0.001}
     steps: 20
+    timed_seconds: 2 # a run that is shorter takes further steps, or its time would be mostly noise
+    interleave: true # the runs take turns, so that drift of the machine falls on all alike
     repeats: 3

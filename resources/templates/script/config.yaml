@@ -21,4 +21,6 @@ studies:
     grid: {network: mine, device: [cpu, gpu], batch: [32, 128]}
     baseline: {device: cpu, batch: 32}
     steps: 200
+    timed_seconds: 2 # a run that is shorter takes further steps, or its time would be mostly noise
+    interleave: true # the runs take turns, so that drift of the machine falls on all alike
     repeats: 3

@@ -24,4 +24,6 @@ studies:
     baseline: {device: cpu, batch: 32}
     optimizer: {name: adam}
     epochs: 3
+    timed_seconds: 2 # a run that is shorter takes further steps, or its time would be mostly noise
+    interleave: true # the runs take turns, so that drift of the machine falls on all alike
     repeats: 3

@@ -17,7 +17,7 @@ from trainmark.analysis.speedup import (
 )
 from trainmark.analysis.summary import Row, Summary
 from trainmark.stats.intervals import Estimate
-from trainmark.stats.rounding import with_interval
+from trainmark.stats.rounding import ratio_in_words, with_interval
 
 _TIMED = "setting with such a time"
 _TIMES = "\N{MULTIPLICATION SIGN}"
@@ -178,7 +178,7 @@ def _rank_in_words(best: Row, contest: _Contest, summary: Summary, aside: str = 
     second = leads[ranked[0]]
     return [
         opening,
-        f"It is {with_interval(second.ratio, _TIMES)} as fast as the next, "
+        f"It is {ratio_in_words(second.ratio, _TIMES)} as fast as the next, "
         f"{_name(ranked[0], summary)}{_in_brackets(list(second.notes))}.",
         "" if near else f"Every other {contest.entrant} is clearly slower.",
     ]
@@ -219,7 +219,7 @@ def _gain(best: Row, summary: Summary) -> str:
     if other.cell.network != best.of.cell.network:
         over = summary.labels.phrase(other, summary.labels.varying)
     return (
-        f"With {_name(best, summary)}, training has {with_interval(best.speedup.ratio, _TIMES)} "
+        f"With {_name(best, summary)}, training has {ratio_in_words(best.speedup.ratio, _TIMES)} "
         f"the speed of its baseline, {over}{_in_brackets(best.speedup_notes)}."
     )
 

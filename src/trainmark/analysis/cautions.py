@@ -1,5 +1,6 @@
 """Reasons to doubt a cell's numbers. Each check answers one question and says what to do."""
 
+import re
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from statistics import median
@@ -26,6 +27,9 @@ INPUT_WAIT_SHARE = 0.10
 DRIFT = 0.10
 UNEVEN = 0.10
 WIDE_MARGIN = 0.10
+# What a machine may drift by between runs that do not take turns.
+_DRIFT_BETWEEN_RUNS = 0.10
+_RUNS = re.compile(r" in \d+ of \d+ runs")
 _AGAIN = "measure again with --config remeasure=true."
 _FEED_FASTER = "Keep the data on a fast local disk, or raise device_data_mb if it fits the device."
 
@@ -34,6 +38,20 @@ _FEED_FASTER = "Keep the data on a fast local disk, or raise device_data_mb if i
 class Caution:
     finding: str
     advice: str = ""  # the same for all cells, so that a report says it once
+    # The share by which it may have moved the cell's time. None if no number bounds its harm.
+    reach: float | None = None
+    worst: float = 0.0  # the figure in the finding, where one cell's can speak for several
+    is_of_the_machine: bool = False
+    is_a_symptom: bool = False  # which a busy machine would explain
+
+    @property
+    def cause(self) -> str:
+        """A worker's warning holds its own advice."""
+        return self.advice or re.sub(r"[\d.,]+", "", self.finding)
+
+    @property
+    def of_any_cell(self) -> str:
+        return _RUNS.sub("", self.finding)
 
     def __str__(self) -> str:
         return f"{self.finding} {self.advice}".strip()
@@ -69,6 +87,7 @@ def in_sequence(row: CellRuns, baseline: CellRuns) -> Iterator[Caution]:
             f"It ran in sequence with its baseline{_in(alone, row)}, and not in turns.",
             "Runs take turns only if they are started together, on the same hardware, and fit in "
             "memory together. Otherwise the machine's drift stays in the speed-up.",
+            reach=_DRIFT_BETWEEN_RUNS * len(alone) / len(row.counted),
         )
 
 
@@ -81,7 +100,7 @@ def accuracy_target_of_an_error(row: CellRuns, target_accuracy: float | None) ->
 
 
 def wide_interval(estimates: dict[str, Estimate | None]) -> Iterator[Caution]:
-    """Speaks of the widest only, as more repeats narrow them all."""
+    """Speaks of the widest only, as more repeats narrow them all. Verdicts allow for it."""
     margins = {name: e.margin for name, e in estimates.items() if e and e.margin}
     widest = max(margins, key=lambda name: margins[name], default="")
     if (estimate := estimates.get(widest)) and margins[widest] > WIDE_MARGIN:
@@ -91,6 +110,7 @@ def wide_interval(estimates: dict[str, Estimate | None]) -> Iterator[Caution]:
         yield Caution(
             f"Its {widest} is uncertain by {width}; {count} repeats would reach 5%.",
             "Raise repeats, or measure on a quieter machine.",
+            reach=0,
         )
 
 
@@ -119,6 +139,7 @@ def unsettled(
         f"Its {what} is not settled after {ratio.n} rounds; that would take "
         f"{'about' if needed else 'over'} {more} more, or {time}.",
         advice,
+        reach=0,
     )
 
 
@@ -164,22 +185,31 @@ def _about_the_machine(row: CellRuns) -> Iterator[Caution]:
         yield Caution(
             f"The hypervisor stole up to {max(shares):.0%} of the CPU time{_in(shares, row)}.",
             f"Use a machine with cores of its own, and {_AGAIN}",
+            _reach(shares, row),
+            max(shares),
+            is_of_the_machine=True,
         )
     if shares := _above(OTHER_CPU_SHARE, (each.other_cpu_share for each in seen)):
         yield Caution(
             f"Other processes used up to {max(shares):.0%} of the CPU{_in(shares, row)}.",
             f"Stop them or ask for an exclusive node, and {_AGAIN}",
+            _reach(shares, row),
+            max(shares),
+            is_of_the_machine=True,
         )
     if counts := _above(0, (each.other_gpu_processes for each in seen)):
         yield Caution(
             f"Other processes held the GPU{_in(counts, row)}.",
             f"Find them with nvidia-smi, stop them, and {_AGAIN}",
+            worst=max(counts),
+            is_of_the_machine=True,
         )
     if throttled := [each.throttling for each in seen if each.throttling]:
         causes = ", ".join(sorted({cause for why in throttled for cause in why}))
         yield Caution(
             f"The GPU was throttled ({causes}){_in(throttled, row)}.",
             "Check its cooling and power limit, unless that is how it runs in practice.",
+            is_of_the_machine=True,
         )
 
 
@@ -190,6 +220,9 @@ def _about_the_steps(row: CellRuns) -> Iterator[Caution]:
             f"{max(drifts):.0%} between start and end.",
             "So step_ms may part from step_ms_median. Raise warmup_steps or train for longer, and "
             "check what else the machine was doing.",
+            _reach(drifts, row) / 2,  # the mean lies between the start and the end
+            max(drifts),
+            is_a_symptom=True,
         )
     settled = (run for run in row.counted if (_drift(run) or 0) <= DRIFT)
     pairs = [(run.step_ms, run.step_ms_median) for run in settled]
@@ -200,11 +233,15 @@ def _about_the_steps(row: CellRuns) -> Iterator[Caution]:
             f"{max(uneven, key=lambda ratio: abs(ratio - 1)):.2f} times the median window.",
             "step_ms counts every stall, and step_ms_median does not. If the model does not "
             "pause by itself, look for other work on the machine.",
+            _reach([abs(ratio - 1) for ratio in uneven], row),
+            max(abs(ratio - 1) for ratio in uneven),
+            is_a_symptom=True,
         )
     if runs := [run for run in row.counted if run.record.timing.suspended_at_steps]:
         yield Caution(
             f"It was stopped and continued{_in(runs, row)}.",
             "The time for which it was suspended is in no timing.",
+            reach=0,
         )
     seen = (run.record.evidence for run in row.counted)
     if shares := _above(INPUT_WAIT_SHARE, (each.input_wait_share for each in seen if each)):
@@ -213,12 +250,15 @@ def _about_the_steps(row: CellRuns) -> Iterator[Caution]:
             "Give the script's loader more workers, or less to do for each batch."
             if row.counted[0].record.spec.network.command
             else _FEED_FASTER,
+            _reach(shares, row),
+            max(shares),
         )
     if runs := [run for run in row.counted if run.record.timing.resumed_at_steps]:
         yield Caution(
             f"It was resumed from a checkpoint{_in(runs, row)}.",
             "The down time is in no timing, but the parts ran in different processes: "
             "if that matters, " + _AGAIN,
+            reach=_DRIFT_BETWEEN_RUNS * len(runs) / len(row.counted),
         )
 
 
@@ -235,6 +275,11 @@ def _drift(run: Run) -> float | None:
 
 def _above(limit: float, values: Iterable[float | None]) -> list[float]:
     return [value for value in known(values) if value > limit]
+
+
+def _reach(shares: list[float], row: CellRuns) -> float:
+    """A cell's time is a mean, so one disturbed run among many moves it little."""
+    return sum(shares) / len(row.counted)
 
 
 def _in(runs: Sized, row: CellRuns) -> str:

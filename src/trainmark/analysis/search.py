@@ -31,7 +31,7 @@ from trainmark.spec.cell import AXES, Cell, Level
 from trainmark.spec.errors import counted
 from trainmark.stats import race, sequential
 from trainmark.stats.intervals import ERROR, Estimate, geometric_mean
-from trainmark.stats.rounding import with_interval
+from trainmark.stats.rounding import ratio_in_words, with_interval
 
 # The repeats from here on time the winner afresh. They have no say in who wins.
 FIRST_FRESH = 1000
@@ -267,9 +267,11 @@ def _figures(search: Search, summary: Summary) -> Iterator[str]:
     yield f"Timed afresh in {counted(figure.n, 'run')}, {said}."
     if search.baseline is search.winner:
         yield "It is its own baseline."
+    elif search.gain and search.gain.tells_nothing:
+        yield "The runs cannot tell how it compares with its baseline."
     elif search.baseline and search.gain:
         yield (
-            f"That is {with_interval(search.gain)} times as "
+            f"That is {ratio_in_words(search.gain)} times as "
             f"{'cheap' if manifest.search == 'cost' else 'fast'} as its baseline, "
             f"{summary.labels.cell(search.baseline)}."
         )

@@ -25,8 +25,11 @@ from trainmark.analysis.run import known, positive
 from trainmark.analysis.speedup import (
     Speedup,
     are_alike,
+    by_way,
+    epoch_rate,
     mean_over_rounds,
     scaling_efficiencies,
+    throughput,
     way_of,
 )
 from trainmark.analysis.spending import Pace
@@ -128,6 +131,36 @@ class Summary:
     @property
     def manifest(self) -> Manifest:
         return self.results.manifest
+
+    @property
+    def gains(self) -> list[tuple[CellRuns, Speedup]]:
+        """Each cell against its baseline."""
+        return [(r.of, r.speedup) for r in self.rows if r.speedup and r.speedup.over is not r.of]
+
+    @cached_property
+    def rankings(self) -> list[list[Row]]:
+        """The settings of a network that can be compared, the fastest first.
+
+        A cell that computes something else is no answer, however fast.
+        """
+        sound = (r for r in self.rows if r.of.status == "ok" and r.audit.verdict != "disagrees")
+        found = []
+        for rows in grouped((row.of.cell.network, row) for row in sound).values():
+            for alike in by_way(rows, lambda row: row.of):
+                rates = {row: -row.samples_per_s.value for row in alike if row.samples_per_s}
+                epochs = {r: r.epoch_s.value for r in alike if r.epoch_s and r not in rates}
+                found += [sorted(own, key=own.__getitem__) for own in (rates, epochs) if own]
+        return found
+
+    @cached_property
+    def leads(self) -> list[tuple[CellRuns, Speedup]]:
+        """The fastest setting of each ranking against the others. A search judges its own."""
+        found = []
+        for best, *others in () if self.manifest.search else self.rankings:
+            rate = throughput if best.samples_per_s else epoch_rate
+            leads = (self.verdicts.lead(best.of, row.of, rate) for row in others)
+            found += [(best.of, lead) for lead in leads if lead]
+        return found
 
     @cached_property
     def metric_words(self) -> str:

@@ -1,9 +1,10 @@
 """`each`: a profile becomes one device for every GPU, node or pair of nodes."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from trainmark.analysis.findings import some_of
 from trainmark.machine.hardware import Node
 from trainmark.plan.resolve import check_batch
 from trainmark.spec.errors import UserError
@@ -16,7 +17,7 @@ PAIRING_ROUNDS = 3
 
 
 def with_units(
-    study: Study, nodes_for: Callable[[Device], list[Node]]
+    study: Study, nodes_for: Callable[[Device], list[Node]], only_nodes: Sequence[str] = ()
 ) -> tuple[Study, dict[str, str]]:
     """And by device, why it cannot be measured."""
     if study.is_sequential or study.seeks_batch:
@@ -24,6 +25,8 @@ def with_units(
             f"study '{study.name}': a device with `each` decides itself what to measure again. "
             "Remove search, `repeats: auto` and `batch: max`."
         )
+    found = {name: nodes_for(device) for name, device in study.devices.items() if device.each}
+    nodes = _among(found, only_nodes) if only_nodes else found
     devices, absent = dict[str, Device](), dict[str, str]()
     pinned: dict[str, list[tuple[str, Unit | None]]] = {}
     for name, device in study.devices.items():
@@ -31,7 +34,7 @@ def with_units(
             raise UserError(
                 f"baseline.device: '{name}' stands for many. `trainmark fleet` compares them."
             )
-        units = list(_units(name, device, nodes_for(device))) if device.each else []
+        units = list(_units(name, device, nodes[name])) if device.each else []
         pinned[name] = [(_named(unit), unit) for unit, _, _ in units] or [(name, None)]
         if not units:
             devices[name] = device
@@ -51,6 +54,18 @@ def with_units(
 
     specs = tuple(on(spec, *place) for spec in study.specs for place in pinned[spec.cell.device])
     return replace(study, specs=specs, devices=devices), absent
+
+
+def _among(found: Mapping[str, list[Node]], wanted: Sequence[str]) -> dict[str, list[Node]]:
+    """A node that no profile has would otherwise pass as checked."""
+    known, asked = {node.name for nodes in found.values() for node in nodes}, set(wanted)
+    if unknown := [name for name in wanted if name not in known]:
+        raise UserError(
+            f"only_nodes: {some_of(unknown)} is not among the study's nodes, which are "
+            f"{some_of(sorted(known)) or 'none'}. Correct the name, or choose the partition that "
+            "has it, and run with --profile profiles/slurm."
+        )
+    return {name: [node for node in nodes if node.name in asked] for name, nodes in found.items()}
 
 
 def _units(

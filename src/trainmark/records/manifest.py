@@ -15,6 +15,9 @@ from trainmark.spec.metrics import Target
 from trainmark.spec.run import Shape
 from trainmark.spec.secrets import known_secrets
 
+# The description of a study that `bench` or `why` wrote, for which the user has no config.
+OF_COMMANDS = "Commands that were timed against each other."
+
 
 @dataclass(frozen=True)
 class Entry:

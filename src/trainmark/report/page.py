@@ -5,16 +5,18 @@ from dataclasses import dataclass
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, Template
 
-from trainmark.analysis.answer import answers, left_out, not_measured
+from trainmark.analysis.answer import absent_hardware, answers, left_out, not_measured
 from trainmark.analysis.cause import in_words, shares_of
 from trainmark.analysis.evidence import EVIDENCE, software_of
-from trainmark.analysis.findings import some_of, warnings_by_advice
+from trainmark.analysis.findings import doubts_about, some_of, which
 from trainmark.analysis.grouping import distinct
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import observed
+from trainmark.analysis.settling import settling
 from trainmark.analysis.summary import Row, Summary
 from trainmark.records.record import Record
+from trainmark.report.chart import charts, whisker
 from trainmark.report.tables.display import REHEARSAL, summary_table
 from trainmark.spec.run import RunSpec
 from trainmark.stats.rounding import rounded, with_interval
@@ -41,12 +43,14 @@ def page_template(name: str, package: str = "trainmark.report") -> Template:
         keep_trailing_newline=True,
     )
     environment.filters |= {"some_of": some_of, "with_interval": with_interval}
+    environment.filters |= {"which": which, "whisker": whisker}
     environment.filters["base64"] = lambda data: b64encode(data).decode()
     return environment.get_template(name)
 
 
 def report_html(summary: Summary, pictures: list[Picture]) -> str:
     absent, unmeasured = not_measured(summary)
+    skipped = {row for rows in absent_hardware(summary) for row in rows}
     return page_template("report.html").render(
         manifest=summary.manifest,
         rehearsal=REHEARSAL if summary.manifest.rehearsal else None,
@@ -56,7 +60,11 @@ def report_html(summary: Summary, pictures: list[Picture]) -> str:
         notes=summary.results.notes,
         absent=absent,
         unmeasured=unmeasured,
-        warnings=warnings_by_advice(summary),
+        warnings=doubts_about(summary),
+        measured=sum(bool(row.of.runs) for row in summary.rows),
+        settling=settling(summary),
+        charts=charts(summary),
+        is_spare=[row in skipped and len(skipped) < len(summary.rows) for row in summary.rows],
         pictures=pictures,
         table=summary_table(summary),
         cells=[
@@ -88,7 +96,7 @@ def _evidence(row: Row) -> dict[str, str]:
         facts["Scaling"] = "; ".join([f"against {row.scaling.over.name}", *row.scaling.notes])
     facts["Parameters"] = f"{row.parameters:,}" if row.parameters else ""
     facts["Forward FLOPs a sample"] = rounded(row.forward_flops) if row.forward_flops else ""
-    facts["Warnings"] = " ".join(caution.finding for caution in row.cautions)
+    facts["Remarks"] = " ".join(map(str, row.cautions))
     facts["Records"] = f"runs/{of.key}/"
     return {heading: text for heading, text in facts.items() if text}
 

@@ -15,16 +15,20 @@ from rich.text import Text
 
 from trainmark import events
 from trainmark.analysis.answer import answers, not_measured
-from trainmark.analysis.findings import Finding, some_of, unmeasured, warnings_by_advice
+from trainmark.analysis.findings import Finding, doubt_in_words, doubts_about, some_of, unmeasured
 from trainmark.analysis.labels import one_line
+from trainmark.analysis.settling import settling
 from trainmark.analysis.summary import Summary
 from trainmark.paths import StudyFolder
+from trainmark.report.chart import charts, in_characters
 from trainmark.report.tables.display import Table, summary_table
 from trainmark.spec.errors import counted
 
 _MOST_ROWS = 60
 _MOST_FINDINGS = 3
 _FEW_ROWS = 16
+_MOST_CHARTS = 3
+_NEXT = "\n  "  # before each further sentence of an answer
 
 
 def closing_words(summary: Summary, folder: StudyFolder) -> str:
@@ -41,30 +45,26 @@ def closing_words(summary: Summary, folder: StudyFolder) -> str:
 
 
 def show(summary: Summary, folder: StudyFolder) -> None:
+    """With every cell and every warning."""
+    console = Console(soft_wrap=True)
+    _print_opening(summary, folder, console)
     table = summary_table(summary).narrow()
     print_table(table)
     lines = [*table.notes]
     if len(summary.rows) > _MOST_ROWS:
         lines.append(f"These are the first {_MOST_ROWS} of {len(summary.rows)} cells.")
     lines += _said(unmeasured(summary), _MOST_ROWS)
-    for advice, findings in warnings_by_advice(summary).items():
-        lines += [f"Warning: {line}" for line in _said(findings, _MOST_FINDINGS)]
-        lines += [f"  {advice}"] if advice else []
+    lines += _doubts(summary, _MOST_ROWS)
     lines += [*summary.results.problems, *summary.results.notes]
     made = {"Tables: ": folder.tables, "Figures:": folder.figures, "Report: ": folder.report}
     lines += [f"{name} {path}" for name, path in made.items() if path.exists()]
-    Console(soft_wrap=True).print(Text("\n".join(lines)))
+    console.print(Text("\n".join(lines)))
 
 
 def show_answer(summary: Summary, folder: StudyFolder, width: int = 0) -> None:
     """What fits on a screen, with the `width` of a terminal if it is for one."""
     console = Console(soft_wrap=True, force_terminal=bool(width), width=width or None)
-    found = answers(summary)
-    said = [f"{answer.network}: {' '.join(answer.in_short)}" for answer in found[:_FEW_ROWS]]
-    said += [answer.yaml.rstrip() for answer in found if answer.yaml]
-    if any(cell.shape.unit for cell in summary.results.manifest.cells):
-        said = [f"To name the slow nodes and GPUs: trainmark fleet {shlex.quote(str(folder.root))}"]
-    console.print(Text("\n".join(["", *said, ""])), soft_wrap=not console.is_terminal)
+    _print_opening(summary, folder, console)
     lines = []
     if measured := [row for row in summary.rows if row.of.runs]:
         rows = measured[:_FEW_ROWS]
@@ -76,14 +76,32 @@ def show_answer(summary: Summary, folder: StudyFolder, width: int = 0) -> None:
             lines.append(f"These are the first {len(rows)} of {len(measured)} measured cells.")
     absent, others = not_measured(summary)
     lines += [*map(one_line, absent), *_said(others, _MOST_FINDINGS)]
-    warnings = warnings_by_advice(summary)
-    for advice, findings in list(warnings.items())[:_MOST_FINDINGS]:
-        lines.append(f"Warning: {_said(findings[:1], 1)[0]} {advice}".strip())
-    if (rest := sum(map(len, warnings.values())) - min(len(warnings), _MOST_FINDINGS)) > 0:
-        lines.append(f"The report has {counted(rest, 'more warning')}.")
+    lines += _doubts(summary, _MOST_FINDINGS)
     lines += summary.results.problems
     lines += [f"Report: {folder.report}"] if folder.report.exists() else []
     console.print(Text("\n".join(lines)))
+
+
+def _print_opening(summary: Summary, folder: StudyFolder, console: Console) -> None:
+    """The answer, and the figure that shows it."""
+    found = answers(summary)
+    said = [f"{each.network}: {_NEXT.join(each.in_short)}" for each in found[:_FEW_ROWS]]
+    said += [answer.yaml.rstrip() for answer in found if answer.yaml]
+    if any(cell.shape.unit for cell in summary.results.manifest.cells):
+        said = [f"To name the slow nodes and GPUs: trainmark fleet {shlex.quote(str(folder.root))}"]
+    console.print(Text("\n".join(["", *said, ""])), soft_wrap=not console.is_terminal)
+    for chart in charts(summary)[:_MOST_CHARTS]:
+        bars = in_characters(chart.bars, console.width, console.encoding)
+        rest = [f"  and {chart.left_out} more"] if chart.left_out else []
+        console.print(Text("\n".join([chart.title, *bars, *rest, ""])))
+
+
+def _doubts(summary: Summary, most: int) -> list[str]:
+    found, measured = doubts_about(summary), sum(bool(row.of.runs) for row in summary.rows)
+    lines = [f"Warning: {doubt_in_words(doubt, measured)}" for doubt in found[:most]]
+    if found[most:]:
+        lines.append(f"The report has {counted(len(found) - most, 'more warning')}.")
+    return [*lines, *map(str, filter(None, [settling(summary)]))]
 
 
 def _fitted(table: Table, width: int) -> Table:

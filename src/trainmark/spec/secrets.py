@@ -82,6 +82,11 @@ def each_secret(value: Any, name: str = "") -> Iterator[str]:
         yield from (secret for secret in found if WITHHELD not in secret)
 
 
+def may_be_printed(words: list[str]) -> bool:
+    """Whether a command line holds no secret."""
+    return not any(each_secret(words)) and WITHHELD not in known_secrets().filtered(" ".join(words))
+
+
 def _replaced(text: str, spans: Iterable[Span], by: Callable[[str], str]) -> str:
     """Spans that overlap count as one, and an alias is left as it is."""
     joined: list[Span] = []

@@ -11,6 +11,8 @@ CONFIDENCE, ERROR = 0.95, 0.05
 # Two runs far apart give an interval that no float holds. A factor of e**100 says the same.
 _WIDEST_LOG = 100.0
 MOST_REPEATS = 1000
+# An interval that runs from half of its value to double says nothing that one could act on.
+_WIDEST_FACTOR = 4.0
 # A pooled variance is never below a pair's own, which makes it about this much too large.
 _POOLING_COSTS = 1.05
 # The rest of the error is kept back for a noisy cell that looks as quiet as the others.
@@ -33,6 +35,16 @@ class Estimate:
     def margin(self) -> float | None:
         """How far the interval reaches above the value, as a share of it."""
         return None if self.high is None else self.high / self.value - 1
+
+    @property
+    def is_too_wide(self) -> bool:
+        """For a time, a rate or a ratio."""
+        return bool(self.low and self.high and self.high > _WIDEST_FACTOR * self.low > 0)
+
+    @property
+    def tells_nothing(self) -> bool:
+        """For a ratio: not even which side is larger."""
+        return self.is_too_wide and not self.excludes(1)
 
     def excludes(self, value: float) -> bool:
         """False without an interval: one run rules nothing out."""

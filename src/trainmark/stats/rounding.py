@@ -4,6 +4,7 @@ import math
 
 from trainmark.stats.intervals import Estimate
 
+CANNOT_TELL = "cannot tell"
 _FEWEST_DIGITS, _PLAIN_DIGITS, _MOST_DIGITS = 2, 3, 5
 
 
@@ -37,9 +38,26 @@ def rounded_estimate(estimate: Estimate) -> tuple[str, str | None, str | None]:
 
 
 def with_interval(estimate: Estimate, unit: str = "") -> str:
-    """Such as "12.3 ms [11.9, 12.8]"."""
+    """Such as "12.3 ms [11.9, 12.8]", or "12 ms [cannot tell]"."""
     value, low, high = rounded_estimate(estimate)
+    if estimate.is_too_wide:
+        return f"{value}{unit} [{CANNOT_TELL}]"
     return f"{value}{unit}" if low is None else f"{value}{unit} [{low}, {high}]"
+
+
+def ratio_in_words(ratio: Estimate, unit: str = "") -> str:
+    """Of an interval that is too wide, only a bound that shows a difference means anything."""
+    if not ratio.is_too_wide:
+        return with_interval(ratio, unit)
+    if ratio.tells_nothing:
+        return CANNOT_TELL
+    near = ratio.low if ratio.value > 1 else ratio.high
+    assert near
+    # Rounded outwards, by its own size, as the value may be many times larger or smaller.
+    place = _magnitude(near) - _FEWEST_DIGITS + 1
+    outwards = math.floor if ratio.value > 1 else math.ceil
+    bound = _to_place(outwards(round(near / 10.0**place, 9)) * 10.0**place, place)
+    return f"at {'least' if ratio.value > 1 else 'most'} {bound}{unit}"
 
 
 def _magnitude(value: float) -> int:

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from trainmark.parsing.hosts import host_names
 from trainmark.sections import (
     Count,
     Dataset,
@@ -230,6 +231,7 @@ class Config(Section):
     rehearse: bool = False
     remeasure: bool = False
     trace: bool = False
+    only_nodes: Annotated[list[str], BeforeValidator(host_names)] = []
     images: Images = Field(default_factory=Images)
     devices: dict[Name, Device] = {}
     datasets: dict[Name, Dataset] = {}

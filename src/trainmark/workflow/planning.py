@@ -82,7 +82,7 @@ def make_plan(config: Config, *, cluster: bool = False, site: Request | None = N
     """`site` holds the default resources of the cluster's profile."""
     studies = resolve_studies(config)
     hardware = None if cluster else probe()
-    planners = [_planner(study, hardware, site or {}) for study in studies]
+    planners = [_planner(study, hardware, site or {}, config.only_nodes) for study in studies]
     situations = [planner.situation() for planner in planners]
     if config.remeasure:
         stored = (records for each in situations for records in each.records.values())
@@ -109,7 +109,9 @@ def make_plan(config: Config, *, cluster: bool = False, site: Request | None = N
     return Plan(_checked(first_waves(), hardware), hardware, choice, planners)
 
 
-def _planner(study: Study, hardware: Hardware | None, site: Request) -> StudyPlanner:
+def _planner(
+    study: Study, hardware: Hardware | None, site: Request, only_nodes: list[str]
+) -> StudyPlanner:
     def nodes_for(device: Device) -> list[Node]:
         if hardware:
             return [this_host(hardware.driver, device.slurm.gpu_model)]
@@ -121,7 +123,7 @@ def _planner(study: Study, hardware: Hardware | None, site: Request) -> StudyPla
 
     policy, absent = policy_for(study.settings), dict[str, str]()
     if any(device.each for device in study.devices.values()):
-        policy, (study, absent) = fleet, with_units(study, nodes_for)
+        policy, (study, absent) = fleet, with_units(study, nodes_for, only_nodes)
     return StudyPlanner(study, policy, hardware, absent=absent)
 
 

@@ -5,6 +5,7 @@ Snakemake runs in this very process, so that signals and exit statuses are its o
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import sys
@@ -12,6 +13,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from itertools import takewhile
 from pathlib import Path
 from typing import TextIO
 
@@ -20,6 +22,8 @@ from snakemake import cli as snakemake
 from trainmark import events
 from trainmark.records.record import UNFINISHED
 from trainmark.spec.errors import counted
+from trainmark.spec.secrets import may_be_printed
+from trainmark.study.arguments import split_config
 from trainmark.workflow.display import Display, Tally
 from trainmark.workflow.script import plain_failure
 from trainmark.workflow.starter import snakemake_command
@@ -46,7 +50,7 @@ def run_workflow(arguments: Sequence[str]) -> int:
     given = snakemake.get_argument_parser().parse_args(command[3:])
     if verbose or asks_for_output(given):
         os.execv(command[0], command)
-    return _run_quietly(command[3:], Path(given.directory or "."))
+    return _run_quietly(command[3:], Path(given.directory or "."), words)
 
 
 def asks_for_output(given: Namespace) -> bool:
@@ -57,7 +61,30 @@ def asks_for_output(given: Namespace) -> bool:
     )
 
 
-def _run_quietly(arguments: list[str], workdir: Path) -> int:
+def as_typed(answer: str, words: Sequence[str]) -> str:
+    """The command that an answer offers gains the user's own arguments, which no job knows.
+
+    It adds runs to those that are there, so it must not ask to measure them again.
+    """
+    # `make run` starts a trainmark that is not on the user's PATH.
+    started = Path(sys.argv[0])
+    is_relative = started.name == "trainmark" and not started.is_absolute()
+    program = sys.argv[0] if is_relative else "trainmark"
+
+    def completed(offer: re.Match[str]) -> str:
+        files, pairs, others = split_config(words)
+        offered = shlex.split(offer[1])
+        replaced = {"remeasure", *(pair.partition("=")[0] for pair in offered)} - {"studies"}
+        kept = [pair for pair in pairs if pair.partition("=")[0] not in replaced]
+        own = [*takewhile("--".__ne__, others), *(["--configfile", *files] if files else [])]
+        if not may_be_printed([*own, *kept]):
+            return f"the same command, with --config {offer[1]}"
+        return shlex.join([program, "run", *own, "--config", *kept, *offered])
+
+    return re.sub(r"(?<=: )trainmark run --config ('?run=.*)", completed, answer)
+
+
+def _run_quietly(arguments: list[str], workdir: Path, typed: Sequence[str]) -> int:
     log = (workdir / LOGS / f"{datetime.now():%Y-%m-%dT%H%M%S.%f}.trainmark.log").absolute()
     os.environ[events.FILE_VARIABLE] = str(followed := log.with_suffix(".events"))
     os.environ[events.WIDTH_VARIABLE] = str(shutil.get_terminal_size()[0] * sys.stdout.isatty())
@@ -71,7 +98,7 @@ def _run_quietly(arguments: list[str], workdir: Path) -> int:
     tally = display.tally
     if not tally.answers and not status:  # a profile has asked for something else, like a dry run
         print(log.read_text(errors="replace"), end="")
-    print(*tally.answers, sep="", end="", flush=True)
+    print(as_typed("".join(tally.answers), typed), end="", flush=True)
     if status:
         print(*_explanation(log, tally), sep="\n", file=sys.stderr)
     return status

@@ -8,7 +8,13 @@ from trainmark.analysis.labels import one_line, status_words
 from trainmark.analysis.run import observed
 from trainmark.analysis.summary import UNLIKE, Row, Summary
 from trainmark.stats.intervals import Estimate
-from trainmark.stats.rounding import rounded, rounded_estimate, with_interval
+from trainmark.stats.rounding import (
+    CANNOT_TELL,
+    ratio_in_words,
+    rounded,
+    rounded_estimate,
+    with_interval,
+)
 
 REHEARSAL = "This is a rehearsal: a shrunken run on the CPU, whose timings describe no accelerator."
 INTERVALS = "Brackets hold 95% intervals over runs."
@@ -134,12 +140,16 @@ def _speedup(row: Row) -> Field:
         return Field(UNLIKE if row.unlike else "")
     if row.verdict == "baseline":
         return Field("baseline", 1)
+    ratio, verdicts = (
+        row.speedup.ratio,
+        {"no clear difference": "~", "same": "=", "not settled": "?"},
+    )
     marks = (
-        {"no clear difference": "~", "same": "=", "not settled": "?"}.get(row.verdict or "", "")
+        verdicts.get(row.verdict or "", "") * (not ratio.tells_nothing)
         + "!" * row.unequal
         + "*" * any(note.startswith("across") for note in row.speedup.notes)
     )
-    return Field(with_interval(row.speedup.ratio), row.speedup.ratio.value, marks)
+    return Field(ratio_in_words(ratio), None if ratio.tells_nothing else ratio.value, marks)
 
 
 def _accuracy(row: Row) -> Field:
@@ -197,7 +207,7 @@ def _column(column: Column) -> list[str]:
 def _text(field: Field, numeric: bool) -> str:
     """An interval's brackets make no link, and read better bare."""
     text = escaped(field.text + field.marks)
-    is_number = numeric and re.fullmatch(r"[-+\d.,e]+ \[[-+\d.,e ]+\]", field.text)
+    is_number = numeric and re.fullmatch(rf"[-+\d.,e]+ \[([-+\d.,e ]+|{CANNOT_TELL})\]", field.text)
     return field.text + escaped(field.marks) if is_number else text
 
 

@@ -3,7 +3,6 @@
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from trainmark.tools.conventions import AsJson, Threshold, plain_errors
 from trainmark.tools.scripts.options import (
@@ -11,6 +10,7 @@ from trainmark.tools.scripts.options import (
     Budget,
     Effort,
     Into,
+    Repeatable,
     Repeats,
     Seconds,
     StallSeconds,
@@ -20,10 +20,11 @@ commands = typer.Typer()
 _LISTS = ("-L", "--parameter-list")
 
 
-class _WithPairs(TyperCommand):
+class _WithPairs(Repeatable):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Typer has no option that takes two words and may be repeated."""
         words = list(args)
+        ctx.meta["typed"] = [self.name, *args]
         for place, word in enumerate(words):
             if word in _LISTS and place + 2 < len(words) and "=" not in words[place + 1]:
                 words[place + 1 : place + 3] = [f"{words[place + 1]}={words[place + 2]}"]
@@ -32,6 +33,7 @@ class _WithPairs(TyperCommand):
 
 @commands.command(cls=_WithPairs)
 def bench(
+    context: typer.Context,
     command: Annotated[
         list[str], typer.Argument(help="Each in quotes. The first is the baseline.")
     ],
@@ -70,5 +72,5 @@ def bench(
         summary = measure(variants, folder, effort, audit=audit, threshold=threshold / 100)
         found = outcome.outcome_of(summary, variants, threshold)
         show = view.as_json if as_json else view.as_markdown if markdown else view.as_text
-        typer.echo(show(found, folder))
+        typer.echo(show(found, folder, context.meta["typed"]))
         raise typer.Exit(found.exit_status)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from trainmark.analysis.findings import slack_of, slacks
+from trainmark.analysis.load import CellRuns
+from trainmark.analysis.settling import rounds_for_ratio, rounds_to_settle
 from trainmark.analysis.summary import Row, Summary
 from trainmark.stats.intervals import Estimate
 from trainmark.tools.scripts.study import Variant, rows_of
@@ -40,6 +43,34 @@ class Outcome:
     @property
     def exit_status(self) -> int:
         return EXIT_STATUSES[self.verdict]
+
+    @property
+    def slacks(self) -> dict[CellRuns, float]:
+        """The threshold is one more line that a disturbance could have moved a command across."""
+        least = dict(slacks(self.summary))
+        for each in self.commands[1:]:
+            if each.speedup:
+                own = slack_of(self._from_threshold(each.speedup), self.summary.verdicts.resolution)
+                for of in (each.row.of, self.commands[0].row.of):
+                    least[of] = min(least[of], own)
+        return least
+
+    @property
+    def rounds_to_settle(self) -> int | None:
+        resolution = self.summary.verdicts.resolution
+        wanted = [
+            rounds_for_ratio(self._from_threshold(each.speedup), resolution)
+            for each in self.commands
+            if each.finding == "inconclusive" and each.speedup
+        ]
+        # A lone command has its answer as soon as its interval means something.
+        step = self.commands[0].row.step_ms
+        if len(self.commands) > 1 or (step and step.is_too_wide):
+            wanted.append(rounds_to_settle(self.summary) or 0)
+        return max(wanted, default=0) or None
+
+    def _from_threshold(self, speedup: Estimate) -> Estimate:
+        return speedup.times(1 + self.threshold_percent / 100)
 
 
 def outcome_of(summary: Summary, variants: list[Variant], threshold_percent: float) -> Outcome:

@@ -1,24 +1,37 @@
-"""The outcome as a table and a sentence, as JSON, or as a pull request's comment."""
+"""The outcome as a sentence, bars and a table, as JSON, or as a pull request's comment."""
 
 import json
-from collections.abc import Iterator
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
 
 from trainmark.analysis.cautions import reason_and_log
 from trainmark.analysis.labels import status_words
 from trainmark.paths import StudyFolder
+from trainmark.report.chart import Bar, in_characters
 from trainmark.report.tables.display import Column, Field, Table, markdown
-from trainmark.stats.rounding import rounded, with_interval
+from trainmark.stats.intervals import Estimate
+from trainmark.stats.rounding import ratio_in_words, rounded, with_interval
 from trainmark.tools.bench.outcome import Measured, Outcome
-from trainmark.tools.scripts.view import bounded, in_markdown, plain_table, report_line, warnings_of
+from trainmark.tools.scripts.view import (
+    bounded,
+    command_in_markdown,
+    in_markdown,
+    plain_table,
+    report_line,
+    settling_line,
+    warnings_of,
+)
 
 
-def as_json(outcome: Outcome, folder: StudyFolder) -> str:
+def as_json(outcome: Outcome, folder: StudyFolder, typed: Sequence[str] = ()) -> str:
     content = {
         "verdict": outcome.verdict,
         "exit_status": outcome.exit_status,
         "threshold_percent": outcome.threshold_percent,
         "answer": sentence(outcome),
         "folder": str(folder.root),
+        "rounds_to_settle": outcome.rounds_to_settle,
         "commands": list(map(_command, outcome.commands)),
     }
     return json.dumps(content, indent=2, allow_nan=False)
@@ -46,23 +59,42 @@ def _command(each: Measured) -> dict[str, object]:
     }
 
 
-def as_text(outcome: Outcome, folder: StudyFolder) -> str:
-    table = _table(outcome)
-    lines = [*table.notes, *_remarks(outcome, folder), *report_line(folder)]
-    return "\n".join([plain_table(table), *lines, "", sentence(outcome)])
+def as_text(outcome: Outcome, folder: StudyFolder, typed: Sequence[str] = ()) -> str:
+    table, rounds = _table(outcome), outcome.rounds_to_settle
+    settling = [settling_line(rounds, typed, folder.root)] if rounds else []
+    lines = [*table.notes, *_remarks(outcome, folder), *settling, *report_line(folder)]
+    parts = [sentence(outcome), _chart(outcome), "\n".join([plain_table(table), *lines])]
+    return "\n\n".join(filter(None, parts))
 
 
-def as_markdown(outcome: Outcome, folder: StudyFolder) -> str:
-    table = markdown(_table(outcome)).partition("\n\n")[2]
+def as_markdown(outcome: Outcome, folder: StudyFolder, typed: Sequence[str] = ()) -> str:
+    table, rounds = markdown(_table(outcome)).partition("\n\n")[2], outcome.rounds_to_settle
     remarks = (f"- {in_markdown(text)}" for text in _remarks(outcome, None))
-    return "\n".join([f"**{in_markdown(sentence(outcome))}**", "", table, *remarks]).rstrip()
+    said = "\n".join([f"**{in_markdown(sentence(outcome))}**", "", table, *remarks]).rstrip()
+    return (
+        f"{said}\n\n{command_in_markdown(settling_line(rounds, typed, None))}" if rounds else said
+    )
+
+
+def _chart(outcome: Outcome) -> str:
+    """Without what computes something else, or what the runs cannot place."""
+    shown = [
+        (each.name, each.speedup if each.finding != "baseline" else Estimate(1))
+        for each in outcome.commands
+        if each.speedup and not each.speedup.tells_nothing and each.finding != "differs"
+    ]
+    bars = [Bar(name, ratio, rounded(ratio.value)) for name, ratio in shown if ratio]
+    if len(bars) < 2:
+        return ""
+    lines = in_characters(bars, shutil.get_terminal_size().columns, sys.stdout.encoding)
+    return "\n".join(["Speed against the baseline, more is better", *lines])
 
 
 def _table(outcome: Outcome) -> Table:
     def speedup(each: Measured) -> str:
         if each.finding == "baseline":
             return "baseline" * (each.row.of.status == "ok")
-        return with_interval(each.speedup) if each.speedup else ""
+        return ratio_in_words(each.speedup) if each.speedup else ""
 
     commands = outcome.commands
     rows = [each.row for each in commands]
@@ -105,7 +137,7 @@ def _remarks(outcome: Outcome, folder: StudyFolder | None) -> Iterator[str]:
             )
         elif each.finding != "baseline" and each.row.audit.verdict != "agrees" and of.counted:
             yield f"`{each.name}`: {each.row.audit.detail}"
-    yield from warnings_of([(each.name, each.row) for each in outcome.commands])
+    yield from warnings_of([(each.name, each.row) for each in outcome.commands], outcome.slacks)
 
 
 def sentence(outcome: Outcome) -> str:
@@ -116,7 +148,7 @@ def sentence(outcome: Outcome) -> str:
     if not others:
         rate = baseline.row.samples_per_s
         speed = f", or {with_interval(rate)} samples a second" if rate else ""
-        return f"A step takes {with_interval(baseline.row.step_ms)} ms{speed}."  # type: ignore[arg-type]
+        return f"A step takes {with_interval(baseline.row.step_ms, ' ms')}{speed}."  # type: ignore[arg-type]
     gravity = ["differs", "lost", "slower"]
     grave = [each for kind in gravity for each in others if each.finding == kind]
     told = (
@@ -135,17 +167,18 @@ def sentence(outcome: Outcome) -> str:
     if outcome.verdict != "inconclusive":
         return said
     return (
-        f"{said} A slowdown of {outcome.threshold_percent:g}% can be neither shown nor ruled out: "
-        "give it more --repeats or a larger --budget-minutes."
+        f"{said} A slowdown of {outcome.threshold_percent:g}% can be neither shown nor ruled out."
     )
 
 
 def _speed(each: Measured, outcome: Outcome) -> str:
     if (ratio := each.speedup) is None:
         return "has no speed-up yet"
-    figure = f"{with_interval(ratio)} times as fast as the baseline"
+    if ratio.tells_nothing:
+        return "may be faster or slower (the runs cannot tell)"
+    figure = f"{ratio_in_words(ratio)} times as fast as the baseline"
     if each.row.verdict == "same":
         return f"is as fast as the baseline, within {100 * outcome.summary.verdicts.resolution:g}%"
     if each.row.verdict in ("faster", "slower"):
-        return f"is {each.row.verdict}, at {figure}"
+        return f"is {each.row.verdict}, {'' if ratio.is_too_wide else 'at '}{figure}"
     return f"is not shown to be faster or slower, at {figure}"

@@ -26,5 +26,8 @@ def compare(
 
         before, after = (load_results(StudyFolder(folder)) for folder in (old, new))
         found = comparison.compare(before, after, threshold)
-        (view.print_json if as_json else view.print_text)(found)
+        if as_json:
+            view.print_json(found)
+        else:
+            view.print_text(found, new, after.manifest)
         raise typer.Exit(found.exit_status)

@@ -1,15 +1,22 @@
 """A comparison as text for people, and as JSON for scripts."""
 
 import json
+import math
+import shlex
 from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
 
 from trainmark.analysis.cautions import cautions_for
-from trainmark.analysis.findings import some_of
+from trainmark.analysis.findings import Doubted, doubt_in_words, doubts, slack_of, some_of
 from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import one_line
 from trainmark.analysis.load import CellRuns
-from trainmark.stats.intervals import geometric_mean
-from trainmark.stats.rounding import rounded, with_interval
+from trainmark.analysis.settling import MOST_ROUNDS, lead_in, rounds_for_ratio, run_command
+from trainmark.analysis.verdicts import DEFAULT_RESOLUTION
+from trainmark.records.manifest import OF_COMMANDS, Manifest
+from trainmark.stats.intervals import Estimate, geometric_mean
+from trainmark.stats.rounding import ratio_in_words, rounded
 from trainmark.tools.compare.comparison import PASS, REGRESSION, TOO_NOISY, Compared, Comparison
 
 _OUTCOMES = {PASS: "pass", REGRESSION: "regression", TOO_NOISY: "inconclusive"}
@@ -62,8 +69,10 @@ def _warnings(row: CellRuns | None) -> list[str]:
     return [caution.finding for caution in cautions_for(row, repeats=0)] if row else []
 
 
-def print_text(comparison: Comparison) -> None:
+def print_text(comparison: Comparison, new: Path, manifest: Manifest) -> None:
+    """The `manifest` is NEW's."""
     cells = comparison.cells
+    print(_conclusion(comparison), end="\n\n" if cells else "\n")
     table = [("Cell", "Old", "New", "New / old [95%]", "Verdict"), *map(_line, cells)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table if cells else []:
@@ -75,15 +84,49 @@ def print_text(comparison: Comparison) -> None:
         if cell.audit and cell.audit.verdict == "unknown"
     ]
     said += [(f"changed {text}", cell.row.name) for cell in cells for text in cell.changes]
-    for cell in cells:
-        for side, row in ("OLD", cell.old), ("NEW", cell.new):
-            said += [(f"warning in {side}: {text}", cell.row.name) for text in _warnings(row)]
     remarks = [
         f"{'All cells' if len(names) == len(cells) > 1 else some_of(names)}: {text}"
         for text, names in grouped(said).items()
     ]
-    remarks += _notes(comparison)
-    print("\n".join(["", *map(one_line, remarks), _conclusion(comparison)]))
+    remarks += [*_doubts(comparison), *_notes(comparison)]
+    if lines := [*map(one_line, remarks), *_settling(comparison, new, manifest)]:
+        print("\n".join(["", *lines]))
+
+
+def _from_threshold(ratio: Estimate, comparison: Comparison) -> Estimate:
+    return ratio.times(1 / (1 + comparison.threshold_percent / 100))
+
+
+def _doubts(comparison: Comparison) -> Iterator[str]:
+    def slack(ratio: Estimate | None) -> float:
+        return (
+            slack_of(_from_threshold(ratio, comparison), DEFAULT_RESOLUTION) if ratio else math.inf
+        )
+
+    sides = [
+        Doubted(f"{cell.row.name} in {side}", cautions_for(row, repeats=0), slack(cell.ratio))
+        for cell in comparison.cells
+        for side, row in (("OLD", cell.old), ("NEW", cell.new))
+        if row
+    ]
+    return (f"Warning: {doubt_in_words(doubt, len(sides))}" for doubt in doubts(sides))
+
+
+def _settling(comparison: Comparison, new: Path, manifest: Manifest) -> Iterator[str]:
+    wanted = [
+        rounds_for_ratio(_from_threshold(cell.ratio, comparison), DEFAULT_RESOLUTION)
+        for cell in comparison.cells
+        if cell.ratio and (cell.verdict == "inconclusive" or cell.ratio.is_too_wide)
+        if cell.new and not cell.new.imported
+    ]
+    if not wanted:
+        return
+    rounds = min(max(wanted), MOST_ROUNDS)
+    command = run_command(manifest.name, {"repeats": rounds}, f"results={new.parent}")
+    if manifest.description == OF_COMMANDS:
+        command = f"its trainmark bench, with --into {shlex.quote(str(new))} --repeats {rounds}"
+    yield f"{lead_in(max(wanted))} {command}"
+    yield "That adds runs to NEW. Give OLD as many, in its own set-up, and compare again."
 
 
 def _line(cell: Compared) -> tuple[str, ...]:
@@ -93,7 +136,7 @@ def _line(cell: Compared) -> tuple[str, ...]:
             f"{rounded(geometric_mean(side).value)} {_UNITS[times.measure]} (n={len(side)})"
             for side in (times.old, times.new)
         )
-        ratio = with_interval(cell.ratio)
+        ratio = ratio_in_words(cell.ratio)
     return one_line(cell.row.name), old, new, ratio, cell.verdict
 
 
@@ -126,7 +169,4 @@ def _conclusion(comparison: Comparison) -> str:
             f"Cannot tell for {untimed} of {len(comparison.cells)} cells, which were not timed "
             "alike. Both sides need the same trainmark, `interleave` and `timed_seconds`."
         )
-    return (
-        f"Too noisy to tell for {counts['inconclusive']} of {len(comparison.cells)} cells. "
-        "Raise repeats on both sides, use a quieter machine, or raise --threshold."
-    )
+    return f"Too noisy to tell for {counts['inconclusive']} of {len(comparison.cells)} cells."

@@ -35,6 +35,10 @@ def fleet(
         Path | None,
         typer.Option(help="Where to write. By default RESULTS/STUDY/fleet, or ./FILE-fleet."),
     ] = None,
+    only_nodes: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help=r"Compare only these, such as gpu\[01-08,12],big1."),
+    ] = None,
     node: Annotated[
         str | None, _of_a_table("The node's name. Several columns join with -.", "COL[,COL]")
     ] = None,
@@ -79,6 +83,8 @@ def fleet(
             raise UserError(
                 f"name the columns of {source} with --node, --unit, and one of --time and --rate."
             )
+        if only_nodes is not None:
+            timings = timings.on_nodes(only_nodes)
         raise typer.Exit(run_fleet(timings, source, into or default, threshold, as_json))
 
 

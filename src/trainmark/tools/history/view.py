@@ -10,7 +10,7 @@ from trainmark.analysis.findings import some_of
 from trainmark.analysis.labels import one_line
 from trainmark.report.figures import canvas
 from trainmark.stats.intervals import Estimate
-from trainmark.stats.rounding import rounded
+from trainmark.stats.rounding import CANNOT_TELL, rounded
 from trainmark.tools.compare.comparison import PASS, REGRESSION, TOO_NOISY
 from trainmark.tools.conventions import marked_json, ratio_fields, write_folder
 from trainmark.tools.history.change_points import FEWEST_POINTS, Step
@@ -88,6 +88,8 @@ def percent(ratio: float) -> str:
 def _change(ratio: Estimate) -> str:
     if ratio.low is None or ratio.high is None:
         return percent(ratio.value)
+    if ratio.tells_nothing:
+        return CANNOT_TELL
     return f"{percent(ratio.value)} [{percent(ratio.low)}, {percent(ratio.high)}]"
 
 

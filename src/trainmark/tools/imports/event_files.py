@@ -199,23 +199,23 @@ def read_scalars(run: Events, settings: Settings) -> pd.DataFrame:
     folders = Counter(scalar.folder for scalar in scalars)
     clock = "train" if "train" in folders else folders.most_common(1)[0][0]
     if "train/epoch" in tags and not _OF_TRAINER.isdisjoint([*tags, *notes]):
-        table = trainer_table(_of_trainer(scalars), settings)
+        table = trainer_table(of_trainer(scalars), settings)
     elif "epoch_loss" in tags and folders.keys() <= {"train", "validation"}:
         notes += dict.fromkeys(s.tag for s in scalars if not s.tag.startswith("epoch_"))
         table = by_epoch(_of_keras(scalars, clock), settings, progress=True)
     else:
-        table = by_epoch(_of_a_loop(scalars, clock, settings), settings)
+        table = by_epoch(of_a_loop(scalars, clock, settings), settings)
     table.attrs["layout"] = "tensorboard"
     table.attrs["notes"] += notes
     return table
 
 
-def _entry(scalar: Scalar, name: str, clock: str) -> Entry:
+def _entry(scalar: Scalar, name: str, clock: str | None) -> Entry:
     times = (scalar.opened, scalar.written) if scalar.folder == clock else None
     return Entry(f"step {scalar.step}", scalar.step, None, {name: scalar.value}, clock=times)
 
 
-def _of_trainer(scalars: list[Scalar]) -> list[Entry]:
+def of_trainer(scalars: list[Scalar]) -> list[Entry]:
     """The Trainer writes the values of one call to `log`, and then its epoch."""
     log = []
     values: dict[str, float] = {}
@@ -240,7 +240,7 @@ def _of_keras(scalars: list[Scalar], clock: str) -> list[Entry]:
     return log
 
 
-def _of_a_loop(scalars: list[Scalar], clock: str, settings: Settings) -> list[Entry]:
+def of_a_loop(scalars: list[Scalar], clock: str | None, settings: Settings) -> list[Entry]:
     """Lightning's or a user's own, which may log the epoch, or use it as the step."""
     names = [_name(scalar) for scalar in scalars]
     log = [_entry(scalar, name, clock) for scalar, name in zip(scalars, names, strict=True)]

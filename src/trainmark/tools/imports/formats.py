@@ -14,7 +14,7 @@ from trainmark.parsing.table import refuse_other_formats
 from trainmark.parsing.text import decode_text
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import read_at_most
-from trainmark.tools.imports import delimited, event_files, mlperf, trainer
+from trainmark.tools.imports import delimited, event_files, mlflow, mlperf, trainer
 from trainmark.tools.imports.delimited import read_delimited
 from trainmark.tools.imports.event_files import read_scalars
 from trainmark.tools.imports.settings import Columns, Settings
@@ -47,6 +47,8 @@ def read_source(path: Path, settings: Settings) -> tuple[pd.DataFrame, str]:
     if not event_files.holds_events(path):
         content = read_content(path)
         table = read_table(content, path.suffix, settings.column, settings.encoding)
+        if table.attrs["layout"] == mlflow.LAYOUT:
+            table = mlflow.history_table(table, settings)
         return table, hashlib.sha256(content).hexdigest()
     run = event_files.read_run(path)
     return read_scalars(run, settings), run.digest
@@ -81,4 +83,6 @@ def read_table(
         source: Any = content if isinstance(kind.start, bytes) else text()
         if suffix.lower() in kind.suffixes or re.match(kind.start, source):
             return kind.read(source, chosen)
+    if (long := mlflow.read_long_form(text())) is not None:
+        return long
     return read_delimited(text(), chosen)

@@ -79,6 +79,7 @@ class Settings(Axes):
     steps_per_epoch: Count | None = None
     resumed: bool | None = None
     one_run: bool = False
+    run: str | None = None
     short_rows: Word[Literal["pad"]] | None = None
 
     def for_file(self, attrs: Mapping[Hashable, Any]) -> "Settings":

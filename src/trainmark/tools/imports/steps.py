@@ -270,7 +270,11 @@ def clock_spans(log: list[Entry], progress: bool) -> list[Span]:
     within = not progress and len({entry.step for entry in clocked}) > len(
         {e.number for e in clocked}
     )
+
+    def is_unseen(begin: float, end: float, time: float) -> bool:
+        return not time or (not within and time < least * (end - begin))
+
     return [
-        (begin, end, math.nan if first and not within and time < least * (end - begin) else time)
+        (begin, end, math.nan if first and is_unseen(begin, end, time) else time)
         for (begin, end, time), first in zip(spans, opening, strict=True)
     ]

@@ -1,9 +1,18 @@
 """How long a command is measured for, and where its results go."""
 
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
+from typer.core import TyperCommand
+
+
+class Repeatable(TyperCommand):
+    """It keeps its words as typed, so that an answer can offer them again with more rounds."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta.setdefault("typed", [self.name, *args])
+        return super().parse_args(ctx, args)
 
 
 def _above_zero(value: float | None) -> float | None:

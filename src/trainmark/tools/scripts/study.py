@@ -19,7 +19,7 @@ from trainmark.machine.gpus import find_gpus
 from trainmark.machine.programs import die_with_parent
 from trainmark.paths import ASSETS, CONFIG_FILE, StudyFolder
 from trainmark.plan.resolve import resolve_studies
-from trainmark.records.manifest import read_manifest
+from trainmark.records.manifest import OF_COMMANDS, read_manifest
 from trainmark.report.outputs import read_summary
 from trainmark.spec.commands import as_plain_text
 from trainmark.spec.errors import UserError
@@ -31,7 +31,7 @@ from trainmark.workflow.starter import RUN_COMMAND
 DEFAULT_BUDGET_MINUTES = 5.0
 PATIENCE_S = 30.0
 _NO_BUDGET_MINUTES = 1e6
-_DEVICE, _DESCRIPTION = "here", "Commands that were timed against each other."
+_DEVICE = "here"
 _ONLY_A_SHELL_READS = re.compile(r"[|&;<>()$`*?~\n]|^\s*\w+=")
 _QUOTED = re.compile(r"'[^']*'|\"[^\"$`]*\"")
 
@@ -53,7 +53,7 @@ def new_folder(into: Path | None, tool: str) -> StudyFolder:
         into = next(path for path in paths if not path.exists())
     folder = StudyFolder(into.expanduser())
     if folder.manifest.exists():
-        if read_manifest(folder).description != _DESCRIPTION:
+        if read_manifest(folder).description != OF_COMMANDS:
             raise UserError(f"--into: {into} holds another study. Name a new folder.")
     elif folder.root.is_file() or any(each.name[0] != "." for each in folder.root.glob("*")):
         raise UserError(f"--into: {into} is not empty. Name a new folder.")
@@ -129,7 +129,7 @@ def _config(
     )
     longest_s = min(max(60 * budget, 2 * PATIENCE_S), 1800)
     study = {
-        "description": _DESCRIPTION,
+        "description": OF_COMMANDS,
         "grid": {"network": list(networks), "device": _DEVICE},
         "baseline": {"network": _network_name(0)} if len(networks) > 1 else None,
         "labels": {key: variant.name for key, variant in zip(networks, variants, strict=True)}

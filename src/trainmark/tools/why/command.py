@@ -13,6 +13,7 @@ from trainmark.tools.scripts.options import (
     Budget,
     Effort,
     Into,
+    Repeatable,
     Repeats,
     Seconds,
     StallSeconds,
@@ -21,8 +22,9 @@ from trainmark.tools.scripts.options import (
 commands = typer.Typer()
 
 
-@commands.command()
+@commands.command(cls=Repeatable)
 def why(
+    context: typer.Context,
     command_or_trace: Annotated[
         list[str],
         typer.Argument(help="A command in quotes, or PyTorch's traces: files, or a folder."),
@@ -59,7 +61,7 @@ def why(
             write_page(answer, folder)
             finish(folder, command, view.content(answer))
             show = view.as_json if as_json else view.as_markdown if markdown else view.as_text
-            text = show(answer, folder)
+            text = show(answer, folder, context.meta["typed"])
         typer.echo(text)
 
 

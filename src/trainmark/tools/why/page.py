@@ -11,7 +11,7 @@ from trainmark.report.figures import canvas
 from trainmark.report.page import Picture, page_template
 from trainmark.spec.home import each_text
 from trainmark.spec.secrets import known_secrets
-from trainmark.stats.rounding import with_interval
+from trainmark.stats.rounding import ratio_in_words
 from trainmark.tools.conventions import write_folder
 from trainmark.tools.why import view
 from trainmark.tools.why.inquiry import Answer
@@ -40,9 +40,10 @@ def write_page(answer: Answer, folder: Path) -> None:
         ]
     said = {
         "name": answer.name,
-        "findings": list(view.findings(answer)),
+        "verdict": list(view.verdict(answer)),
+        "findings": list(view.findings(answer))[len(list(view.verdict(answer))) :],
         "conclusion": view.conclusion(answer),
-        "remarks": list(view.remarks(answer)),
+        "remarks": [*view.remarks(answer), *view.settling(answer, (), None)],
         "fixes": [[field.text for field in line] for line in view.table_of(answer).lines],
         "lines": _heaviest_lines(answer),
     }
@@ -118,7 +119,7 @@ def _fixes(trials: list[tuple[str, Trial]]) -> Figure:
     ax.axvline(1, color=canvas.GREY, linewidth=0.6, linestyle="--")
     ax.set(xlim=(0, 1.08 * most), ylim=(len(trials) - 0.5, -0.5), xlabel="Speed-up")
     ax.set_yticks(range(len(trials)), [canvas.wrapped(trial.name, 32, 2) for _, trial in trials])
-    figures = [with_interval(t.speedup) if t.speedup else "not timed" for _, t in trials]
+    figures = [ratio_in_words(t.speedup) if t.speedup else "not timed" for _, t in trials]
     ax.secondary_yaxis("right").set_ticks(range(len(trials)), figures)
     ax.grid(axis="x")
     kinds = dict.fromkeys(kind for kind, _ in trials)

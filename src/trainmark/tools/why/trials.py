@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.summary import Row
 from trainmark.stats.intervals import Estimate
+from trainmark.stats.rounding import ratio_in_words
 from trainmark.watcher.fixes import module_of
 from trainmark.watcher.fixes.suggestion import Shares, Suggestion
 from trainmark.watcher.setup import Setup
@@ -44,6 +45,8 @@ class Trial:
             return "it computes something else"
         if ratio is None or ratio.low is None:
             return "it had too few rounds for an interval"
+        if ratio.tells_nothing:
+            return "the runs cannot tell whether it helps"
         reasons = {"faster": "", "slower": "it is slower", "same": "it makes no difference"}
         return reasons.get(self.row.verdict or "", "no gain was shown")
 
@@ -51,6 +54,13 @@ class Trial:
     def minutes_saved(self) -> float | None:
         """Of each hour that the script trains for now."""
         return 60 * (1 - 1 / self.speedup.value) if self.speedup and not self.objection else None
+
+    @property
+    def at(self) -> str:
+        """Its speed-up as the end of a sentence, where that says anything."""
+        if not self.speedup or self.speedup.tells_nothing:
+            return ""
+        return f", {'' if self.speedup.is_too_wide else 'at '}{ratio_in_words(self.speedup)}"
 
 
 def suggestions(names: tuple[str, ...], setup: Setup, shares: Shares) -> dict[str, Suggestion]:

@@ -1,7 +1,9 @@
 """The answer on one screen, as JSON, or as Markdown."""
 
 import json
-from collections.abc import Iterator
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,12 +11,22 @@ import typer
 
 from trainmark.analysis.cause import in_words, shares_of
 from trainmark.analysis.labels import one_line
+from trainmark.analysis.settling import rounds_for_ratio, rounds_for_times
+from trainmark.report.chart import Bar, in_characters
 from trainmark.report.tables.display import Column, Field, Table, markdown
-from trainmark.stats.rounding import with_interval
-from trainmark.tools.scripts.view import bounded, in_markdown, plain_table, warnings_of
+from trainmark.stats.intervals import Estimate
+from trainmark.stats.rounding import ratio_in_words, with_interval
+from trainmark.tools.scripts.view import (
+    bounded,
+    command_in_markdown,
+    in_markdown,
+    plain_table,
+    settling_line,
+    warnings_of,
+)
 from trainmark.tools.why.causes import ADVICE, cause_line
 from trainmark.tools.why.inquiry import Answer
-from trainmark.tools.why.trials import Trial
+from trainmark.tools.why.trials import RESOLUTION, Trial
 
 _MOST_RANKS = 4  # that get a line each
 
@@ -54,27 +66,50 @@ def _trial(trial: Trial) -> dict[str, object]:
     }
 
 
-def as_json(answer: Answer, folder: Path) -> str:
+def as_json(answer: Answer, folder: Path, typed: Sequence[str] = ()) -> str:
     return json.dumps(content(answer) | {"folder": str(folder)}, indent=2, allow_nan=False)
 
 
-def as_text(answer: Answer, folder: Path) -> str:
+def as_text(answer: Answer, folder: Path, typed: Sequence[str] = ()) -> str:
+    ending = [
+        *remarks(answer),
+        *settling(answer, typed, folder),
+        f"Report: {folder / 'report.html'}",
+    ]
     parts = [
-        "\n".join(findings(answer)),
+        "\n".join([*verdict(answer), conclusion(answer)]),
+        _chart(answer),
+        "\n".join(details(answer)),
         plain_table(table_of(answer)) if answer.fixes else "",
-        "\n".join([*remarks(answer), f"Report: {folder / 'report.html'}"]),
-        conclusion(answer),
+        "\n".join(ending),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def as_markdown(answer: Answer, folder: Path) -> str:
+def as_markdown(answer: Answer, folder: Path, typed: Sequence[str] = ()) -> str:
     def listed(lines: Iterator[str]) -> str:
         return "\n".join(f"- {in_markdown(line)}" for line in lines)
 
     table = markdown(table_of(answer)).partition("\n\n")[2].strip() if answer.fixes else ""
-    parts = [listed(findings(answer)), table, listed(remarks(answer))]
-    return "\n\n".join(filter(None, [*parts, f"**{in_markdown(conclusion(answer))}**"]))
+    parts = [f"**{in_markdown(conclusion(answer))}**", listed(findings(answer)), table]
+    parts += [listed(remarks(answer)), *map(command_in_markdown, settling(answer, typed, None))]
+    return "\n\n".join(filter(None, parts))
+
+
+def _chart(answer: Answer) -> str:
+    shares = [(phase, share) for phase, share in answer.shares.items() if share >= 0.005]
+    bars = [Bar(phase, Estimate(share), f"{share:.0%}") for phase, share in shares]
+    lines = in_characters(bars, shutil.get_terminal_size().columns, sys.stdout.encoding)
+    return "\n".join([f"{_step(answer)}:", *lines])
+
+
+def settling(answer: Answer, typed: Sequence[str], folder: Path | None) -> list[str]:
+    """A fix that is plainly no great gain is not worth more rounds."""
+    trials = filter(None, [*answer.trials, *answer.ceilings, answer.together])
+    ratios = [trial.speedup for trial in trials if trial.speedup]
+    wanted = [rounds_for_ratio(r, RESOLUTION) for r in ratios if r.low is None or r.is_too_wide]
+    wanted += rounds_for_times([answer.baseline.step_ms])
+    return [settling_line(max(wanted), typed, folder)] if wanted else []
 
 
 def tell_progress(answer: Answer, coming: list[str]) -> None:
@@ -88,21 +123,34 @@ def tell_progress(answer: Answer, coming: list[str]) -> None:
 
 
 def findings(answer: Answer) -> Iterator[str]:
-    ranks, diagnosis, step_ms = answer.split.ranks, answer.diagnosis, answer.baseline.step_ms
-    step = f"A step takes {with_interval(step_ms, ' ms')}" if step_ms else "A step"
-    yield f"{step}: {in_words(answer.shares)}."
-    if len(ranks) > 1:
+    yield from verdict(answer)
+    yield f"{_step(answer)}: {in_words(answer.shares)}."
+    yield from details(answer)
+
+
+def _step(answer: Answer) -> str:
+    step_ms = answer.baseline.step_ms
+    return f"A step takes {with_interval(step_ms, ' ms')}" if step_ms else "A step"
+
+
+def verdict(answer: Answer) -> Iterator[str]:
+    yield cause_line(answer.diagnosis)
+    if where := answer.diagnosis.where:
+        yield f"Place: {one_line(str(where))}."
+
+
+def details(answer: Answer) -> Iterator[str]:
+    if len(ranks := answer.split.ranks) > 1:
         by_wait = sorted(ranks, key=lambda rank: sum(rank.seconds["communication"]))
         for rank in ranks if len(ranks) <= _MOST_RANKS else (by_wait[0], by_wait[-1]):
             yield f"Rank {rank.rank}: {in_words(shares_of([rank]))}."
-    yield cause_line(diagnosis)
-    if diagnosis.where:
-        yield f"Place: {one_line(str(diagnosis.where))}."
     if answer.split.setup and (breaks := answer.split.setup.graph_breaks):
         yield f"The compiled graph breaks at {one_line('; '.join(map(str, breaks[:3])))}."
     for trial in answer.ceilings:
-        if trial.speedup and trial.speedup.low is not None:
-            figure = with_interval(trial.speedup)
+        if trial.speedup and trial.speedup.tells_nothing:
+            yield f"The runs cannot tell how fast it is with {trial.suggestion.words}."
+        elif trial.speedup and trial.speedup.low is not None:
+            figure = ratio_in_words(trial.speedup)
             yield f"With {trial.suggestion.words}, it is {figure} times as fast."
 
 
@@ -115,7 +163,7 @@ def table_of(answer: Answer) -> Table:
         "",
         [
             column("Fix", [each.name for each in fixes]),
-            column("Speed-up", [with_interval(e.speedup) for e in fixes if e.speedup], True),
+            column("Speed-up", [ratio_in_words(e.speedup) for e in fixes if e.speedup], True),
             column("Audit", [each.row.audit.verdict for each in fixes]),
             column("Change", [each.change for each in fixes]),
         ],
@@ -128,11 +176,8 @@ def remarks(answer: Answer) -> Iterator[str]:
         if trial.row.audit.verdict != "agrees":
             yield f"Check `{trial.name}` yourself. {trial.row.audit.detail}"
     for trial in answer.rejected:
-        figure = f", at {with_interval(trial.speedup)}" if trial.speedup else ""
-        yield f"Not `{trial.name}`: {trial.objection}{figure}."
-    if any(each.speedup and each.speedup.low is None for each in answer.trials):
-        yield "Give it more --repeats or a larger --budget-minutes."
-    yield from warnings_of([(answer.name, answer.baseline)])
+        yield f"Not `{trial.name}`: {trial.objection}{trial.at}."
+    yield from warnings_of([(answer.name, answer.baseline)], {})
 
 
 def conclusion(answer: Answer) -> str:
@@ -141,12 +186,14 @@ def conclusion(answer: Answer) -> str:
         tried = "No fix was shown to help. " if answer.trials else "None of the fixes applies. "
         return f"{tried * answer.is_tried}{advice}"
     subject = "the fixes together" if len(answer.fixes) > 1 else "the fix"
-    figure = with_interval(together.speedup) if together.speedup else ""
+    figure = ratio_in_words(together.speedup) if together.speedup else ""
     if together.minutes_saved is None:
         return (
             f"Timed afresh, {subject} could not be confirmed: {together.objection}"
-            f"{figure and f', at {figure}'}. Make one change, and test it with `trainmark bench`."
+            f"{together.at}. Make one change, and test it with `trainmark bench`."
         )
+    if together.speedup and together.speedup.is_too_wide:
+        return f"Timed afresh with {subject}, it is {figure} times as fast."
     return (
         f"Timed afresh with {subject}, it is {figure} times as fast. "
         f"That saves {together.minutes_saved:.0f} minutes of each hour."
