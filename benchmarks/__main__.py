@@ -15,6 +15,7 @@ from benchmarks import (
     memory,
     native_step,
     overhead,
+    peers,
     resolution,
     scale,
     script_audit,
@@ -33,6 +34,8 @@ BENCHMARKS = {
     "lora-step": fine_tuning.step,
     "sharded-memory": fine_tuning.memory,
     "default-study": default_study.run,
+    "busy-study": default_study.beside_a_busy_loop,
+    "peers": peers.run,
     "same": resolution.same,
     "planted": resolution.planted,
     "watching": watching.cost,
@@ -62,6 +65,9 @@ parser.add_argument(
 parser.add_argument(
     "--against", type=Path, help="another checkout to compare with, where that can be done"
 )
+parser.add_argument(
+    "--minutes", type=float, help="for peers, in place of --rounds: start no pass that ends later"
+)
 arguments = parser.parse_args()
 if unknown := set(arguments.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
@@ -69,4 +75,4 @@ for name in arguments.names or BENCHMARKS:
     print(f"\n{name}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         options = arguments.rounds, arguments.networks, arguments.container, arguments.against
-        BENCHMARKS[name](Bench(Path(folder), *options))
+        BENCHMARKS[name](Bench(Path(folder), *options, arguments.minutes))

@@ -73,6 +73,7 @@ class Bench:
     networks: Sequence[str] = ()
     container: Path | None = None
     against: Path | None = None
+    minutes: float | None = None
 
     def configure(self, study: dict[str, Any], **keys: Any) -> Study:
         """Make `study` the one that the folder runs, with a results folder of its own."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from trainmark.analysis.grouping import grouped
+from trainmark.analysis.load import CellRuns
 from trainmark.analysis.search import quantity_of
 from trainmark.analysis.summary import Row, Summary
 from trainmark.stats.intervals import Estimate
@@ -21,14 +22,20 @@ class Bar:
     name: str
     value: Estimate
     text: str
-    hardware: str = ""
+    cost: str = ""
 
 
 @dataclass(frozen=True)
 class Chart:
-    title: str
+    subject: str  # a network, or several
+    quantity: str
     bars: list[Bar]
-    left_out: int = 0  # slower settings
+    left_out: int  # slower settings
+    devices: list[str]  # what each profile's name stands for
+
+    @property
+    def title(self) -> str:
+        return f"{self.subject}: {self.quantity}"
 
     @property
     def end(self) -> float:
@@ -72,7 +79,7 @@ def charts(summary: Summary) -> list[Chart]:
     labels, rankings = summary.labels, summary.rankings
     if summary.manifest.search:
         rows = [row for ranking in rankings for row in ranking]
-        return list(_chart(summary, "Every setting", rows, quantity_of(summary.manifest)))
+        return list(_chart(summary, summary.manifest.name, rows, quantity_of(summary.manifest)))
     found = []
     for rows in rankings:
         name = labels.value(rows[0].of, "network")
@@ -102,21 +109,26 @@ def _chart(summary: Summary, name: str, rows: list[Row], quantity: str) -> Itera
             labels.phrase(row.of, axes or labels.axes),
             values[row],
             rounded_estimate(values[row])[0],
-            _hardware(row),
+            _price(row),
         )
         for row in ranked[:_MOST_BARS]
     ]
-    yield Chart(f"{name}: {words}", bars, len(ranked) - len(bars))
+    shown = (row.of for row in ranked[:_MOST_BARS] if row.of.hardware)
+    devices = dict.fromkeys(f"{labels.value(of, 'device')}: {_hardware(of)}" for of in shown)
+    yield Chart(name, words, bars, len(ranked) - len(bars), list(devices))
 
 
-def _hardware(row: Row) -> str:
-    """What someone would buy or rent, with its price. A CPU's replicas share one machine."""
-    of = row.of
-    count = of.shape.nodes if of.shape.kind == "cpu" else of.replicas or 1
-    name = f"{count} \N{MULTIPLICATION SIGN} " * (count > 1) + of.hardware if of.hardware else ""
+def _hardware(of: CellRuns) -> str:
+    """What someone would buy or rent. A CPU's replicas share one machine."""
+    on_cpu = of.shape.kind == "cpu"
+    count = of.shape.nodes if on_cpu else of.replicas or 1
+    shared = f", as {of.replicas} logical devices" * (on_cpu and (of.replicas or 1) > count)
+    return f"{count} \N{MULTIPLICATION SIGN} " * (count > 1) + f"{of.hardware}{shared}"
+
+
+def _price(row: Row) -> str:
     cost = _cost(row, _million_samples_s(row))
-    price = f"a million samples cost {rounded(cost.value, 2)}" if cost else ""
-    return "; ".join(filter(None, [name, price]))
+    return f"a million samples cost {rounded(cost.value, 2)}" if cost else ""
 
 
 def in_characters(bars: Sequence[Bar], width: int = 80, encoding: str = "utf-8") -> list[str]:

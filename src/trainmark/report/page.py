@@ -17,7 +17,7 @@ from trainmark.analysis.settling import settling
 from trainmark.analysis.summary import Row, Summary
 from trainmark.records.record import Record
 from trainmark.report.chart import charts, whisker
-from trainmark.report.tables.display import REHEARSAL, summary_table
+from trainmark.report.tables.display import REHEARSAL, Column, Table, summary_table
 from trainmark.spec.run import RunSpec
 from trainmark.stats.rounding import rounded, with_interval
 
@@ -51,6 +51,8 @@ def page_template(name: str, package: str = "trainmark.report") -> Template:
 def report_html(summary: Summary, pictures: list[Picture]) -> str:
     absent, unmeasured = not_measured(summary)
     skipped = {row for rows in absent_hardware(summary) for row in rows}
+    is_spare = [row in skipped and len(skipped) < len(summary.rows) for row in summary.rows]
+    table = summary_table(summary)
     return page_template("report.html").render(
         manifest=summary.manifest,
         rehearsal=REHEARSAL if summary.manifest.rehearsal else None,
@@ -64,9 +66,10 @@ def report_html(summary: Summary, pictures: list[Picture]) -> str:
         measured=sum(bool(row.of.runs) for row in summary.rows),
         settling=settling(summary),
         charts=charts(summary),
-        is_spare=[row in skipped and len(skipped) < len(summary.rows) for row in summary.rows],
+        is_spare=is_spare,
         pictures=pictures,
-        table=summary_table(summary),
+        table=table,
+        column_classes=[_classes(column, table, is_spare) for column in table.columns],
         cells=[
             (summary.labels.cell(row.of), status_words(row.of.status), row, _evidence(row))
             for row in summary.rows
@@ -74,6 +77,18 @@ def report_html(summary: Summary, pictures: list[Picture]) -> str:
         ],
         provenance=_provenance(summary.results.cells),
     )
+
+
+def _classes(column: Column, table: Table, is_spare: list[bool]) -> str:
+    """A `spare` column waits until it is asked for, and so does a `wide` one on a phone."""
+    shown = {field.text for field, spare in zip(column.fields, is_spare, strict=True) if not spare}
+    has_rate = any(other.heading == "Samples/s" for other in table.columns)
+    classes = {
+        "number": column.numeric,
+        "spare": not column.essential or shown == {"ok"},
+        "wide": column.heading == "Step (ms)" and has_rate,
+    }
+    return " ".join(name for name, holds in classes.items() if holds)
 
 
 def _evidence(row: Row) -> dict[str, str]:
