@@ -150,7 +150,9 @@ def _try(
     """Every other round has the slower script first, so that a steady drift favours no tool."""
     pair, started = ("0", f"{extra:.2f}"), time.perf_counter()
     ratio, differs = tool(pair[::-1] if is_swapped else pair, folder)
-    return Try(1 + extra, 1 / ratio if is_swapped else ratio, differs, time.perf_counter() - started)
+    return Try(
+        1 + extra, 1 / ratio if is_swapped else ratio, differs, time.perf_counter() - started
+    )
 
 
 def table(tries: dict[str, list[Try]]) -> str:
@@ -166,5 +168,7 @@ def table(tries: dict[str, list[Try]]) -> str:
         error = fmean(abs(each.ratio / each.truth - 1) for each in own)
         apart, twins = ([each for each in own if (each.truth == 1) == alike] for alike in (0, 1))
         seconds = median(each.seconds for each in own)
-        lines.append(f"| {name} | {error:.1%} | {found(apart)} | {found(twins)} | {seconds:.0f} s |")
+        lines.append(
+            f"| {name} | {error:.1%} | {found(apart)} | {found(twins)} | {seconds:.0f} s |"
+        )
     return "\n".join(["", *lines, ""])

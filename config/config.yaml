@@ -61,7 +61,7 @@ networks:
 
 studies:
   quick:
-    description: Two small networks on the embedded sample of Fashion-MNIST.
+    description: Which device and batch size train a small CNN on Fashion-MNIST fastest?
     dataset: fashion-mnist-sample
     grid: {network: [mlp, mnist-cnn], device: [cpu, cpu-x2, gpu], batch: [32, 256]}
     baseline: {device: cpu}

@@ -8,7 +8,8 @@ from trainmark.machine import hardware, slurm
 from trainmark.machine.hardware import Node
 from trainmark.plan.resolve import resolve_studies
 from trainmark.plan.units import pairs, with_units
-from trainmark.study.load import load_config
+from trainmark.spec.errors import UserError
+from trainmark.study.load import load_config, parse_overrides
 from trainmark.workflow.slurm_request import request_for
 
 # As `sinfo --Node` prints the fields that are asked for.
@@ -67,6 +68,17 @@ def test_the_fleet_study_pins_each_run_to_its_gpu_node_or_pair(tmp_path, monkeyp
     assert with_units(written, lambda device: [Node("d")])[1]["each-gpu"].startswith(
         "Needs a node with GPUs"
     )
+
+
+def test_only_the_listed_nodes_are_checked_and_an_unknown_one_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cluster = [Node(f"n{n:02}", 1) for n in range(12)]
+    config = load_config([], parse_overrides(["run=fleet", "only_nodes=n[01-02,10]"]))
+    [written] = resolve_studies(config)
+    study, _ = with_units(written, lambda device: cluster, config.only_nodes)
+    assert {node for spec in study.specs for node in spec.shape.unit.nodes} == {"n01", "n02", "n10"}
+    with pytest.raises(UserError, match="only_nodes: the study's nodes do not include n1"):
+        with_units(written, lambda device: cluster, ["n01", "n1"])
 
 
 def test_profiles_that_find_nothing_are_absent_and_not_unsupported(tmp_path, monkeypatch):

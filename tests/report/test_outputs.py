@@ -95,8 +95,8 @@ def test_the_report_is_whole_in_one_file_and_opens_with_the_answer(study):
     page = study.report.read_text()
     assert re.findall(r'(?:src|href)="(?!data:|#)', page) == []
     assert page.count("<img") == len(list(study.figures.glob("*.png")))
-    order = ["best throughput", "input pipeline", "cut.json is damaged", "No GPU here.", "<img"]
-    order += ["<table", "Equivalence audit", "3.16.0"]
+    order = ["best throughput", 'class="chart"', "No GPU here.", "<table", "input pipeline"]
+    order += ["cut.json is damaged", "<img", "Equivalence audit", "3.16.0"]
     places = [page.index(text) for text in order]
     assert places == sorted(places)
 

@@ -61,7 +61,7 @@ def _among(found: Mapping[str, list[Node]], wanted: Sequence[str]) -> dict[str, 
     known, asked = {node.name for nodes in found.values() for node in nodes}, set(wanted)
     if unknown := [name for name in wanted if name not in known]:
         raise UserError(
-            f"only_nodes: {some_of(unknown)} is not among the study's nodes, which are "
+            f"only_nodes: the study's nodes do not include {some_of(unknown)}. They are "
             f"{some_of(sorted(known)) or 'none'}. Correct the name, or choose the partition that "
             "has it, and run with --profile profiles/slurm."
         )

@@ -166,4 +166,4 @@ while True:
     ended = bench(tmp_path, "python train.py", "python train.py --frozen", *QUICK[:3], "1")
     assert ended.returncode == 1, ended.stderr
     assert "The gradients of `0` are missing." in ended.stdout
-    assert ended.stdout.endswith("but it computes something else.\n")
+    assert ended.stdout.splitlines()[0].endswith("but it computes something else.")

@@ -69,6 +69,14 @@ def names(found, key):
     return [each["name"] for each in found[key]]
 
 
+def test_only_the_listed_nodes_are_compared(check):
+    assert check(gpus({"n5": 1.5}), [drained("n9")]).exit_code == 1
+    found = check([], (), "--only-nodes", "n[0-3]")
+    assert (found.exit_code, "None of the 8 units" in found.stdout) == (0, True)
+    unknown = check([], (), "--only-nodes", "n[5-6]")
+    assert (unknown.exit_code, "no timing of n6" in unknown.stderr) == (2, True)
+
+
 def test_each_kind_of_work_is_compared_on_its_own(verdict, tmp_path):
     memory_bound = gpus({**dict.fromkeys(NODES, 5), "n1": 8}, network="lstm")
     found = verdict([*gpus({("n4", 1): 1.3}), *memory_bound])

@@ -174,7 +174,10 @@ def test_only_a_gain_that_computes_the_same_is_recommended_and_it_is_timed_again
 def test_the_answer_fits_a_screen_and_names_stay_text_in_the_page(made_up, tmp_path):
     said = why("--into", "out").stdout
     assert len(said.splitlines()) <= 24
-    assert said.rstrip().endswith("That saves 30 minutes of each hour.")
+    answer, figure, *_ = said.split("\n\n")
+    assert answer.startswith("Cause: input.")
+    assert answer.endswith("That saves 30 minutes of each hour.")
+    assert figure.startswith("A step takes")
     page = (tmp_path / "out/report.html").read_text()
     assert page.count("<img") == 2
     assert "&lt;i&gt;train.py" in page

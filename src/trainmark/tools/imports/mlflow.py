@@ -108,11 +108,11 @@ def _scalars(rows: pd.DataFrame, settings: Settings, *, is_timed: bool) -> list[
                 "MLflow saved it, or add --set times=ignore."
             )
         if value is not None:
-            written = float(stamps[0] or 0) / 1000 if stamps else 0.0
+            written = float(stamps[0] or 0) if stamps else 0.0
             found.append((written, int(step), tag == "epoch", tag, float(value)))
     if not found:
         raise UserError("it has no values of training. Download a chart of its loss or accuracy.")
     found.sort(key=lambda each: each[:4])
     # Nothing says when the run began, so the time before its first value is unknown.
-    opened = found[0][0]
-    return [Scalar("", tag, step, value, opened, at) for at, step, _, tag, value in found]
+    first = found[0][0]
+    return [Scalar("", tag, n, value, 0.0, (ms - first) / 1000) for ms, n, _, tag, value in found]
