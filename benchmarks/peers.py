@@ -28,7 +28,7 @@ from trainmark.records.record import new_id
 
 SCRIPT, PLANTED, STEPS = BASELINES / "twin.py", 0.03, 600
 HYPERFINE_RUNS = 3  # among which the steps are divided
-BUDGET_MINUTES = 1  # of trainmark, whose own is 5
+BUDGET_MINUTES = 2  # of trainmark, whose own is 5
 Pair = tuple[str, str]  # each script's EXTRA, in the order in which a tool is given them
 
 
