@@ -40,9 +40,21 @@ Device:
   each: The profile stands for [every one](../docs/check-a-cluster.md) of this host or its partition.
     A node or a pair uses all its GPUs unless `replicas` is set.
   peak_tflops:
-    - a table of NVIDIA's cards
+    - the card's
     - "One device's dense peak for each precision, such as `{mixed_bfloat16: 989}`. The column `mfu`
       needs it. On a CPU it is the peak of a node."
+  card:
+    - the one that it ran on, or this host's
+    - The GPU that a [forecast](../docs/forecast.md) is for. Give enough of the driver's name to tell,
+      such as `A100-SXM4-80GB`, or [describe one](#cards).
+  network_gbit_per_s: [200 for each card, "For a forecast over several nodes, the rate of all a node's adapters."]
+
+OwnCard:
+  name: [required, "Its name, or a part of the one that its driver gives."]
+  memory_gb: [required, Its memory.]
+  memory_gb_per_s: [required, The bandwidth of its memory.]
+  link_gb_per_s: The bandwidth to the other cards of its node, in one direction.
+  tflops: [required, "Its dense peak for each precision, such as `{float32: 50, bfloat16: 400}`."]
 
 SlurmRequest:
   partition: [the cluster's, The partition of each job.]

@@ -9,18 +9,18 @@ from typer.core import TyperCommand
 from trainmark import __version__
 from trainmark.machine.locks import host_lock
 from trainmark.paths import StudyFolder
-from trainmark.study.arguments import split_config
 from trainmark.tools.bench.command import commands as bench
 from trainmark.tools.compare.command import commands as compare
-from trainmark.tools.conventions import AsJson, plain_errors
+from trainmark.tools.conventions import AsJson, ConfigFiles, ConfigPairs, KeepingOrder, plain_errors
 from trainmark.tools.fleet.command import commands as fleet
+from trainmark.tools.forecast.command import commands as forecast
 from trainmark.tools.history.command import commands as history
 from trainmark.tools.imports.command import commands as imports
 from trainmark.tools.reproduce.command import commands as reproduce
 from trainmark.tools.why.command import commands as why
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for tool in (bench, why, compare, imports, history, fleet, reproduce):
+for tool in (forecast, bench, why, compare, imports, history, fleet, reproduce):
     app.add_typer(tool)
 
 
@@ -39,25 +39,11 @@ def main(
     """Find which device, batch size and settings train a network fastest."""
 
 
-class _KeepingOrder(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """As in Snakemake, one --config or --configfile may be followed by several values."""
-        files, pairs, others = split_config(args)
-        options = [*(f"--configfile={f}" for f in files), *(f"--config={p}" for p in pairs)]
-        return super().parse_args(ctx, [*options, *others])
-
-
-@app.command(cls=_KeepingOrder)
+@app.command(cls=KeepingOrder)
 def plan(
-    context: typer.Context,
     as_json: AsJson = False,
-    configfile: Annotated[
-        list[Path] | None,
-        typer.Option("--configfile", "--configfiles", help="A config to merge in."),
-    ] = None,
-    config: Annotated[
-        list[str] | None, typer.Option("--config", "-C", help="KEY=VALUE, one or more.")
-    ] = None,
+    configfile: ConfigFiles = None,
+    config: ConfigPairs = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Plan as profiles/slurm would.")] = False,
 ) -> None:
     """Show the devices and runtime found, and whether each cell would run, and why."""

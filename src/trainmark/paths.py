@@ -35,6 +35,10 @@ class StudyFolder:
         return self.root / "report.html"
 
     @property
+    def forecast(self) -> Path:
+        return self.root / "forecast"
+
+    @property
     def logs(self) -> Path:
         return self.root / "logs"
 

@@ -34,13 +34,14 @@ _DEFAULT_RATES = {"sgd": 0.01, "adam": 0.001, "adamw": 0.001, "none": 0.0, "mode
 _ADAMW_DECAY = 0.01
 
 
-def resolve_studies(config: Config) -> list[Study]:
+def resolve_studies(config: Config, weights: bool = True) -> list[Study]:
+    """Without `weights`, no pretrained ones are fetched, and the studies cannot be run."""
     studies, cache = [], Path(config.cache).expanduser()
     for name in dict.fromkeys(
         known_name(name, config.studies, "run", "study") for name in config.run
     ):
         with _within(f"study '{name}'"):
-            study = _resolve(name, config, cache)
+            study = _resolve(name, config, cache, weights)
             studies.append(rehearsal_of(study, cache) if config.rehearse else study)
     return studies
 
@@ -53,14 +54,14 @@ def _within(place: str) -> Iterator[None]:
         raise UserError(f"{place}, {error}") from error
 
 
-def _resolve(name: str, config: Config, cache: Path) -> Study:
+def _resolve(name: str, config: Config, cache: Path, weights: bool) -> Study:
     settings = config.studies[name]
     known_networks = list(dict.fromkeys([*config.networks, *KNOWN]))
 
     @functools.cache
     def network(name: str) -> Identified:
         with _within(f"network '{name}'"):
-            return identified(name, config.networks.get(name), cache)
+            return identified(name, config.networks.get(name), cache, weights)
 
     grid = expand(settings, config.devices, known_networks, lambda name: network(name).framework)
     networks = {cell.network: network(cell.network) for cell in grid.cells}

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from trainmark.machine.cards import Card, card_named
 from trainmark.sections import (
     Count,
     Dataset,
@@ -26,6 +27,7 @@ from trainmark.sections import (
     tidy_key,
 )
 from trainmark.spec.cell import Kind, Precision
+from trainmark.spec.errors import UserError
 from trainmark.spec.metrics import Direction
 from trainmark.spec.run import Shape, Task
 from trainmark.study.axes import Axis, OptimizerConfig, Selector, number_or
@@ -35,6 +37,7 @@ TARGETS = ("target", "target_accuracy")
 ORIGINS = ("source", "transformers", "timm", "torchvision", "command")
 _OF_A_COMMAND = {"fixes", "split", "directory", "environment", "commit", "python"}
 FIRST_ROUNDS = 3  # under `repeats: auto`
+_MOST_TFLOPS_BEFORE_HOPPER = 500
 
 
 def _safe_name(name: str) -> str:
@@ -72,6 +75,33 @@ class SlurmRequest(Section):
     wait_minutes: Positive = 10.0
 
 
+class OwnCard(Section):
+    name: Annotated[str, Field(min_length=1)]
+    memory_gb: Positive
+    memory_gb_per_s: Positive
+    link_gb_per_s: Positive = 32.0
+    tflops: Annotated[dict[Word[Precision], Positive], Field(min_length=1)]
+
+    @property
+    def as_card(self) -> Card:
+        stated = self.tflops
+        half = next((stated[name] for name in stated if name not in ("float32", "tf32")), None)
+        sizes = self.memory_gb, self.memory_gb_per_s, self.link_gb_per_s
+        generation = "hopper" if (half or 0) > _MOST_TFLOPS_BEFORE_HOPPER else "ampere"
+        rates = stated.get("float32"), stated.get("tf32"), half
+        return Card(self.name, generation, *sizes, *rates, "the config")
+
+
+def _listed_or_own(value: Any, _: Any) -> str | OwnCard:
+    if isinstance(value, dict | OwnCard):
+        return OwnCard.model_validate(value)
+    try:
+        card_named(str(value))
+    except UserError as error:
+        raise ValueError(str(error)) from None
+    return str(value)
+
+
 class Device(Section):
     kind: Word[Kind]
     replicas: Count | None = None
@@ -86,9 +116,13 @@ class Device(Section):
     memory_mb: Count | None = None
     each: Word[Literal["gpu", "node", "pair"]] | None = None
     peak_tflops: dict[Word[Precision], Positive] = {}
+    card: Annotated[str | OwnCard, WrapValidator(_listed_or_own)] | None = None
+    network_gbit_per_s: Positive | None = None
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
+        if self.card and self.kind != "gpu":
+            raise ValueError("only a GPU is a card. Remove it, or set kind: gpu.")
         if self.address and self.kind != "tpu":
             raise ValueError("only a TPU has an address. Remove it, or set kind: tpu.")
         if self.address and "@" in self.address:  # it would be stored, and no TPU asks for one
@@ -110,6 +144,17 @@ class Device(Section):
         replicas = self.replicas or (None if self.kind == "tpu" else 1)
         settings = self.nodes, self.threads, self.slurm.gpu_model, self.onednn
         return Shape(self.kind, replicas, *settings, memory_mb=self.memory_mb)
+
+    @property
+    def known_card(self) -> Card | None:
+        if isinstance(self.card, str):
+            return card_named(self.card)
+        return self.card and self.card.as_card
+
+    @property
+    def stated_peaks(self) -> dict[str, float]:
+        own = self.card.tflops if isinstance(self.card, OwnCard) else {}
+        return {str(precision): peak for precision, peak in (own | self.peak_tflops).items()}
 
 
 class Network(Section):

@@ -17,9 +17,11 @@ PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _DIGESTS = ".digests"
 
 
-def fetched(library: Library, name: str, pretrained: bool, cache: Path) -> tuple[Path, list[str]]:
+def fetched(
+    library: Library, name: str, pretrained: bool, cache: Path, weights: bool = True
+) -> tuple[Path, list[str]]:
     """The model's folder in the cache, and the digests of its files."""
-    kind = "weights" if pretrained else "config"
+    kind = "weights" if pretrained and weights else "config"
     kind += "-and-processor" * (pretrained and library == "transformers")
     folder = cache.absolute() / "models" / re.sub(r"[^\w.-]", "--", f"{library}-{kind}-{name}")
     if not folder.is_dir():
@@ -31,7 +33,10 @@ def fetched(library: Library, name: str, pretrained: bool, cache: Path) -> tuple
             elif "/" not in name:
                 make_importable(library, "transformers", cache)
             try:
-                _FETCHERS[library](name, pretrained, made)
+                if pretrained and not weights:
+                    _from_the_hub(name, ["config.json", *PROCESSORS], made)
+                else:
+                    _FETCHERS[library](name, pretrained, made)
             except (OSError, ValueError, RuntimeError) as error:
                 raise UserError(f"{library}: {cannot_fetch(name, error)}") from error
             files = sorted(path for path in made.iterdir() if path.is_file())
@@ -86,7 +91,7 @@ def _from_the_hub(repository: str, patterns: list[str], folder: Path) -> None:
         ) from error
     if patterns[1:]:
         snapshot_download(repository, allow_patterns=patterns[1:], local_dir=folder)
-        if not any(folder.glob("*.safetensors")):
+        if WEIGHTS[0] in patterns and not any(folder.glob("*.safetensors")):
             raise ValueError("it has no weights in the safetensors format")
 
 

@@ -47,7 +47,7 @@ class Identified:
     directory: Path | None = None  # in which a command starts
 
 
-def identified(name: str, network: Network | None, cache: Path) -> Identified:
+def identified(name: str, network: Network | None, cache: Path, weights: bool = True) -> Identified:
     """`network` is None for a built-in one that the config does not list."""
     if network is None:
         return _builtin(name, NetworkSpec())
@@ -55,7 +55,7 @@ def identified(name: str, network: Network | None, cache: Path) -> Identified:
         return _command(network.command, network)
     if network.source and network.source.strip() == ALL_REDUCE:
         return _builtin(ALL_REDUCE, NetworkSpec(builtin=ALL_REDUCE, args=dict(network.args)))
-    found = _source(network) if network.source else _of_a_library(network, cache)
+    found = _source(network) if network.source else _of_a_library(network, cache, weights)
     if network.task == "classification":
         return found
     if network.loss or network.metric:
@@ -87,19 +87,19 @@ def _uses_keras(imported: set[str]) -> bool:
     return any("keras" in name or name == "tensorflow" for name in imported)
 
 
-def _of_a_library(network: Network, cache: Path) -> Identified:
+def _of_a_library(network: Network, cache: Path, weights: bool) -> Identified:
     library = next(library for library in LIBRARIES if getattr(network, library))
     name, files = getattr(network, library).strip(), named_files(network.files)
     folder, digests = None, list[str]()
     if library == "transformers" and Path(name).expanduser().is_dir():
         folder = Path(name).expanduser().absolute()
-        wanted = ["config.json", *(["*.safetensors"] if network.pretrained else [])]
+        wanted = ["config.json", *(["*.safetensors"] if network.pretrained and weights else [])]
         if missing := [pattern for pattern in wanted if not any(folder.glob(pattern))]:
             raise UserError(f"transformers: {folder} has no {missing[0]}. Use save_pretrained.")
         wanted += hub.PROCESSORS if network.pretrained else ()
         files += sorted(file for pattern in wanted for file in folder.glob(pattern))
-    elif library == "transformers" or network.pretrained:
-        folder, digests = hub.fetched(library, name, network.pretrained, cache)
+    elif library == "transformers" or (network.pretrained and weights):
+        folder, digests = hub.fetched(library, name, network.pretrained, cache, weights)
     digests += [digest_of(files)] if files else []
     spec = NetworkSpec(
         args=dict(network.args),

@@ -81,9 +81,9 @@ class Study:
             },
             cells=[entry(spec) for spec in self.specs],
             peak_tflops={
-                name: {str(precision): peak for precision, peak in device.peak_tflops.items()}
+                name: device.stated_peaks
                 for name, device in self.devices.items()
-                if device.peak_tflops
+                if device.stated_peaks
             },
             interleave=self.settings.interleave,
             auto_repeats=self.settings.repeats == "auto",

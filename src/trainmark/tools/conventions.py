@@ -4,16 +4,32 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from trainmark.spec.errors import UserError
 from trainmark.spec.files import atomic_file
 from trainmark.stats.intervals import Estimate
+from trainmark.study.arguments import split_config
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ConfigFiles = Annotated[
+    list[Path] | None, typer.Option("--configfile", "--configfiles", help="A config to merge in.")
+]
+ConfigPairs = Annotated[
+    list[str] | None, typer.Option("--config", "-C", help="KEY=VALUE, one or more.")
+]
 _MARK = "written_by"
+
+
+class KeepingOrder(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """As in Snakemake, one --config or --configfile may be followed by several values."""
+        files, pairs, others = split_config(args)
+        options = [*(f"--configfile={f}" for f in files), *(f"--config={p}" for p in pairs)]
+        return super().parse_args(ctx, [*options, *others])
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from trainmark.study.yaml_file import read_yaml
 _OF_THIS_MACHINE = {"results", "cache", "remeasure"}
 _LOCKS = "original-locks"
 # These lead to another site's machines, or describe its cards.
-_OF_THE_SITE = ("slurm", "address", "python", "price_per_hour", "peak_tflops")
+_OF_THE_SITE = ("slurm", "address", "python", "price_per_hour", "peak_tflops", "card")
 _LOCAL_IMAGE = ("/", ".", "~")
 
 

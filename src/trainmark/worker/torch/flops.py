@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 def counted(forward: Callable[[], Tensor]) -> tuple[int, int]:
     """Of the pass that gives a loss, and of that with its backward pass, which is run."""
-    formulas, is_backward = _formulas(), False
+    is_backward = False
 
     def without_recomputation(formula: Formula) -> Formula:
         def count(*args: Any, **named: Any) -> int:
@@ -25,7 +25,7 @@ def counted(forward: Callable[[], Tensor]) -> tuple[int, int]:
         count._get_raw = True  # type: ignore[attr-defined]
         return count
 
-    mapping = {op: without_recomputation(formula) for op, formula in formulas.items()}
+    mapping = {op: without_recomputation(formula) for op, formula in formulas().items()}
     with flop_counter.FlopCounterMode(display=False, custom_mapping=mapping) as counter:
         loss = forward()
         forward_flops, is_backward = counter.get_total_flops(), True
@@ -33,7 +33,7 @@ def counted(forward: Callable[[], Tensor]) -> tuple[int, int]:
     return forward_flops, counter.get_total_flops()
 
 
-def _formulas() -> dict[Any, Formula]:
+def formulas() -> dict[Any, Formula]:
     formulas: dict[Any, Formula] = flop_counter.flop_registry | {
         aten.convolution_backward: _convolution_backward,
         aten._grouped_mm: _grouped,

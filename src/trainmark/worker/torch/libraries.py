@@ -41,6 +41,7 @@ class _Wanted:
     vocabulary: int | None  # the data's kinds of token
     pad: int | None  # the token that it pads with
     longest: int  # the tokens in a row of its inputs or labels
+    reads_weights: bool
 
     @property
     def preprocesses(self) -> bool:
@@ -49,12 +50,17 @@ class _Wanted:
 
 
 def library_model(
-    spec: RunSpec, folder: str, samples: Samples, outputs: int, vocabulary: int | None
+    spec: RunSpec,
+    folder: str,
+    samples: Samples,
+    outputs: int,
+    vocabulary: int | None,
+    weights: bool = True,
 ) -> tuple[Any, Preprocessing | None, dict[str, Any], dict[str, Any]]:
     """The model, its preprocessing, what each call needs besides a batch, and unread weights."""
     network, pad = spec.network, samples.padding.token if samples.padding else None
     longest = max(samples.split.x.shape[1:2] + samples.split.y.shape[1:2])
-    wanted = _Wanted(spec, folder, outputs, vocabulary, pad, longest)
+    wanted = _Wanted(spec, folder, outputs, vocabulary, pad, longest, weights and network.pretrained)
     model, transform = _BUILDERS[network.library](wanted)  # type: ignore[index]
     unread = {}
     if loads_in_shards(spec):
@@ -95,7 +101,7 @@ def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
     dtype = "auto" if loads_in_shards(wanted.spec) else dtype  # to convert them is to read them
     auto, options = getattr(transformers, name), {"dtype": dtype} | kernels | _NO_HUB_CODE
     try:
-        if network.pretrained:
+        if wanted.reads_weights:
             model = _with_weights(auto, wanted.folder, options | {"config": config})
         else:
             model = auto.from_config(config, **options)
@@ -249,7 +255,7 @@ def _timm(wanted: _Wanted) -> tuple[Any, Transform | None]:
         fitted["img_size"] = tuple(size)
     if network.pretrained:
         fitted["pretrained_cfg_overlay"] = {"file": str(Path(wanted.folder, "model.safetensors"))}
-    model = timm.create_model(name, network.pretrained, **fitted | args)
+    model = timm.create_model(name, wanted.reads_weights, **fitted | args)
     if not wanted.preprocesses:
         return model, None
     settings = timm.data.resolve_data_config({"img_size": args.get("img_size")}, model=model)
@@ -270,6 +276,8 @@ def _torchvision(wanted: _Wanted) -> tuple[Any, Transform | None]:
         return fresh, None
     # Its builders set more than the weights, such as GoogLeNet's own scaling of the input.
     weights, file = models.get_model_weights(name).DEFAULT, Path(wanted.folder, "weights.pth")
+    if not wanted.reads_weights:
+        return fresh, weights.transforms() if wanted.preprocesses else None
     weights.get_state_dict = lambda *_, **__: torch.load(file, weights_only=True)
     try:
         model = models.get_model(name, weights=weights, **args)

@@ -34,8 +34,8 @@ class Network:
     unread: dict[str, Any] = field(default_factory=dict)  # weights to read once it is sharded
 
 
-def load_network(job: Job, samples: Samples, kinds: int | None) -> Network:
-    """`kinds` is the size of the vocabulary, if the inputs are tokens."""
+def load_network(job: Job, samples: Samples, kinds: int | None, weights: bool = True) -> Network:
+    """`kinds` is the size of the vocabulary. Without `weights`, no saved ones are read."""
     spec, source = job.spec, job.source
     _keep_hub_code_out(job)
     network, data, split = spec.network, spec.data, samples.split
@@ -43,7 +43,7 @@ def load_network(job: Job, samples: Samples, kinds: int | None) -> Network:
     if network.library:
         outputs = data.classes or math.prod(split.y.shape[1:])
         model, preprocessing, settings, unread = library_model(
-            spec, str(source), samples, outputs, kinds
+            spec, str(source), samples, outputs, kinds, weights
         )
         return Network(model, None, None, kinds, preprocessing, settings, unread)
     shape: Any = data.input_shape

@@ -55,7 +55,7 @@ def try_out(
     """It completes the objective, and leaves the model's weights and statistics as they were."""
     spec, batch = objective.spec, batches(0)
     with torch.compiler.set_stance("force_eager"), countable_attention(objective.model):
-        callings = _working(objective, callings_of(objective.model, spec, padding), batch)
+        callings = working(objective, callings_of(objective.model, spec, padding), batch)
         if not any(parameter.requires_grad for parameter in objective.parameters()):
             raise UserError(f"Network '{spec.cell.network}' has no weights to train.")
         with awake(objective.model), _in_full_precision(objective):
@@ -84,7 +84,7 @@ def try_out(
     )
 
 
-def _working(objective: Objective, callings: list[Calling], batch: Batch) -> list[Calling]:
+def working(objective: Objective, callings: list[Calling], batch: Batch) -> list[Calling]:
     """From the first that the model accepts. This pass also makes any lazy weights."""
     errors = []
     objective.eval()

@@ -1,0 +1,1 @@
+"""`trainmark forecast`: fit, time and cost from a step on fake tensors."""
