@@ -86,7 +86,11 @@ def _traceml(pair: Pair, folder: Path) -> Reading:
     _output(folder, *traceml, "compare", *summaries, "--output", folder / "compared")
     found = json.loads((folder / "compared.json").read_text())
     step = found["sections"]["step_time"]["metrics"]["step_time_ms"]
-    differs = found["verdict"]["status"] in ("REGRESSION", "IMPROVEMENT", "MIXED")
+    # Its overall verdict is never sure without a GPU's memory, so its finding on steps counts.
+    said = {
+        each["status"] for each in found["verdict"]["findings"] if each["domain"] == "step_time"
+    }
+    differs = bool(said & {"REGRESSION", "IMPROVEMENT"})
     return Reading(step["rhs"] / step["lhs"], differs)
 
 

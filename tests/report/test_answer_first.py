@@ -104,7 +104,8 @@ def test_the_command_sets_repeats_that_do_settle_it(tmp_path, monkeypatch, name)
         folder = make_study(tmp_path / str(rounds) / name, records, repeats=rounds, **BASELINE)
         return read_summary(folder)
 
-    assert (first := summary(3)).rows[1].verdict == "no clear difference"
+    first = summary(3)
+    assert first.rows[1].verdict == "no clear difference"
     _, pairs, _ = split_config(shlex.split(settling(first).command))
     own = f'studies: {{"{name}": {{grid: {{network: mlp, device: cpu, batch: 32}}, epochs: 1}}}}'
     (tmp_path / "own.yaml").write_text(own)

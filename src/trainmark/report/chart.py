@@ -80,7 +80,7 @@ def charts(summary: Summary) -> list[Chart]:
     if summary.manifest.search:
         rows = [row for ranking in rankings for row in ranking]
         return list(_chart(summary, summary.manifest.name, rows, quantity_of(summary.manifest)))
-    found = []
+    found = list[Chart]()
     for rows in rankings:
         name = labels.value(rows[0].of, "network")
         found += _chart(summary, name, rows, _speed_of(rows[0]))
