@@ -40,6 +40,11 @@ def test_steps_that_count_epochs_give_times_for_all_but_the_first(read):
     assert "Left out: system/*." in said
 
 
+def test_a_spreadsheets_total_is_no_run(read):
+    record, said = read(HEADER + rows() + "Total,,3.775,6,\n")
+    assert (record.history.loss, "Left out: line 8." in said) == ([0.9, 0.5, 0.25], True)
+
+
 def test_one_of_several_runs_is_chosen(history):
     assert history(HEADER + rows() + rows("b", first=2.0), "run=b").loss == [2.0, 0.5, 0.25]
 

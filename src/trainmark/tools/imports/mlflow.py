@@ -42,7 +42,10 @@ def read_long_form(text: str) -> pd.DataFrame | None:
     places = {_COLUMNS[plain(h)]: n for n, h in enumerate(read.headers) if plain(h) in _COLUMNS}
     rows = [[row.at(n) for n in places.values()] for row in read.rows]
     table = pd.DataFrame(rows, [f"line {row.line}" for row in read.rows], [*places], object)
-    table.attrs.update(layout=LAYOUT, delimiter=read.delimiter)
+    while len(table) > 1 and not table["metric"].iloc[-1]:  # totals and remarks under the table
+        table = table.iloc[:-1]
+    remarks = [f"line {row.line}" for row in read.rows[len(table) :]]
+    table.attrs.update(layout=LAYOUT, delimiter=read.delimiter, notes=remarks)
     return table
 
 
@@ -64,7 +67,7 @@ def history_table(long: pd.DataFrame, settings: Settings) -> pd.DataFrame:
     else:
         table = by_epoch(of_a_loop(scalars, "" if is_timed else None, settings), settings)
     table.attrs["layout"] = LAYOUT
-    table.attrs["notes"] += notes
+    table.attrs["notes"] += [*notes, *long.attrs["notes"]]
     table.attrs["warnings"] += [_ROUNDED] * bool(is_rounded)
     return table
 
