@@ -28,7 +28,7 @@ from trainmark.records.record import new_id
 
 SCRIPT, PLANTED, STEPS = BASELINES / "twin.py", 0.03, 600
 HYPERFINE_RUNS = 3  # among which the steps are divided
-BUDGET_MINUTES = 1  # of trainmark, whose own is 5
+BUDGET_MINUTES = 2  # of trainmark, whose own is 5
 Pair = tuple[str, str]  # each script's EXTRA, in the order in which a tool is given them
 
 
@@ -86,7 +86,11 @@ def _traceml(pair: Pair, folder: Path) -> Reading:
     _output(folder, *traceml, "compare", *summaries, "--output", folder / "compared")
     found = json.loads((folder / "compared.json").read_text())
     step = found["sections"]["step_time"]["metrics"]["step_time_ms"]
-    differs = found["verdict"]["status"] in ("REGRESSION", "IMPROVEMENT", "MIXED")
+    # Its overall verdict is never sure without a GPU's memory, so its finding on steps counts.
+    said = {
+        each["status"] for each in found["verdict"]["findings"] if each["domain"] == "step_time"
+    }
+    differs = bool(said & {"REGRESSION", "IMPROVEMENT"})
     return Reading(step["rhs"] / step["lhs"], differs)
 
 
@@ -150,7 +154,9 @@ def _try(
     """Every other round has the slower script first, so that a steady drift favours no tool."""
     pair, started = ("0", f"{extra:.2f}"), time.perf_counter()
     ratio, differs = tool(pair[::-1] if is_swapped else pair, folder)
-    return Try(1 + extra, 1 / ratio if is_swapped else ratio, differs, time.perf_counter() - started)
+    return Try(
+        1 + extra, 1 / ratio if is_swapped else ratio, differs, time.perf_counter() - started
+    )
 
 
 def table(tries: dict[str, list[Try]]) -> str:
@@ -166,5 +172,7 @@ def table(tries: dict[str, list[Try]]) -> str:
         error = fmean(abs(each.ratio / each.truth - 1) for each in own)
         apart, twins = ([each for each in own if (each.truth == 1) == alike] for alike in (0, 1))
         seconds = median(each.seconds for each in own)
-        lines.append(f"| {name} | {error:.1%} | {found(apart)} | {found(twins)} | {seconds:.0f} s |")
+        lines.append(
+            f"| {name} | {error:.1%} | {found(apart)} | {found(twins)} | {seconds:.0f} s |"
+        )
     return "\n".join(["", *lines, ""])
