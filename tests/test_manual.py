@@ -1,11 +1,13 @@
 """The manual: its links lead somewhere, its configs and commands are valid, and its jobs work."""
 
 import json
+import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,7 +61,7 @@ def test_links_lead_somewhere(page):
 def test_configs_fit_the_schema():
     schema = Draft202012Validator(json.loads(schema_text()))
     configs = [yaml.safe_load(text) for page in PAGES for text in blocks(page, "yaml")]
-    assert len(configs) > 15
+    assert len(configs) == sum((ASSETS / page).read_text().count("```yaml") for page in PAGES) > 0
     for config in filter(None, configs):
         schema.validate(config)
 
@@ -92,10 +94,11 @@ def console(page):
 def follow(line, folder, *more, framework=True, statuses=(0,)):
     """Runs one command of the manual, and returns the lines that it prints."""
     (words,) = commands(line)
+    activated = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(
         [sys.executable, "-m", *words, *more],
         cwd=folder,
-        env=Workdir(folder, framework).environment | {"COLUMNS": "100"},
+        env=Workdir(folder, framework).environment | {"COLUMNS": "100", "PATH": activated},
         capture_output=True,
         text=True,
         check=False,
