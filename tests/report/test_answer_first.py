@@ -63,7 +63,7 @@ def test_a_busy_machine_is_said_once_with_its_cells_and_without_its_symptoms(sai
     records = [
         drifting(record)
         for batch, share in ((32, 0.4), (64, 0.5), (128, 0.3))
-        for record in runs(10, batch=batch, disturbance=Disturbance(other_cpu_share=share))
+        for record in runs(10, batch=batch, disturbance=Disturbance(0.05, share))
     ]
     text, page = said(records)
     (warning,) = (line for line in text.splitlines() if "arning" in line)
@@ -134,6 +134,7 @@ def test_bench_says_that_it_cannot_tell_and_offers_its_own_command(tmp_path):
     text = view.as_text(found, folder, ["bench", "a 1", "b", "--repeats", "2", "--into=x"])
     assert text.startswith("`new` may be faster or slower (the runs cannot tell)")
     assert text.endswith(f"trainmark bench 'a 1' b --into {tmp_path} --repeats 50")
+    assert view.as_markdown(found, folder).startswith("**`new` may be faster")
 
 
 def test_compare_opens_with_its_verdict_and_warns_once(tmp_path):

@@ -181,6 +181,7 @@ def _about_the_records(row: CellRuns) -> Iterator[Caution]:
 
 def _about_the_machine(row: CellRuns) -> Iterator[Caution]:
     seen = [run.record.disturbance for run in row.counted]
+    others = _above(OTHER_CPU_SHARE, (each.other_cpu_share for each in seen))
     if shares := _above(STEAL_SHARE, (each.steal_share for each in seen)):
         yield Caution(
             f"The hypervisor stole up to {max(shares):.0%} of the CPU time{_in(shares, row)}.",
@@ -188,8 +189,9 @@ def _about_the_machine(row: CellRuns) -> Iterator[Caution]:
             _reach(shares, row),
             max(shares),
             is_of_the_machine=True,
+            is_a_symptom=sum(others) > sum(shares),  # a full guest loses more to its hypervisor
         )
-    if shares := _above(OTHER_CPU_SHARE, (each.other_cpu_share for each in seen)):
+    if shares := others:
         yield Caution(
             f"Other processes used up to {max(shares):.0%} of the CPU{_in(shares, row)}.",
             f"Stop them or ask for an exclusive node, and {_AGAIN}",

@@ -114,7 +114,9 @@ def doubt_in_words(doubt: Doubt, among: int, noun: str = "cell", most: int = 3) 
 
 
 def which(names: list[str], among: int, noun: str = "cell", most: int = 4) -> str:
-    return f"All {among} {noun}s" if len(names) == among > 1 else some_of(names, most)
+    if len(names) != among or among < 2:
+        return some_of(names, most)
+    return f"Both {noun}s" if among == 2 else f"All {among} {noun}s"
 
 
 def some_of(names: list[str], most: int = 4, joint: str = ", ") -> str:

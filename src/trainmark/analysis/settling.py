@@ -15,7 +15,7 @@ from trainmark.stats import sequential
 from trainmark.stats.intervals import Estimate, repeats_needed
 
 MOST_ROUNDS = 50
-_MARGIN_OF_A_TIME = 0.2
+_WIDEST_MARGIN = 0.5  # well within what still means something
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Settling:
 def rounds_for_ratio(ratio: Estimate, resolution: float) -> int:
     """To narrow it to half of its distance from 1, as the next runs may find less than these."""
     margin = max(resolution, math.expm1(abs(math.log(ratio.value)) / 2))
-    return _rounds(ratio, min(margin, _MARGIN_OF_A_TIME))
+    return _rounds(ratio, min(margin, _WIDEST_MARGIN))
 
 
 def rounds_for_times(times: Iterable[Estimate | None]) -> list[int]:
-    return [_rounds(time, _MARGIN_OF_A_TIME) for time in times if time and time.is_too_wide]
+    return [_rounds(time, _WIDEST_MARGIN) for time in times if time and time.is_too_wide]
 
 
 def _rounds(estimate: Estimate, margin: float) -> int:
@@ -46,7 +46,7 @@ def lead_in(rounds: int, time: str = "") -> str:
     if rounds > MOST_ROUNDS:
         return (
             f"At this noise, {MOST_ROUNDS} rounds may not settle what the runs cannot tell. "
-            "Quieten the machine, and try:"
+            "On a quiet machine, try:"
         )
     return f"To settle what the runs cannot tell{time and f', in about {time}'}:"
 

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from trainmark.analysis.cautions import reason_and_log
+from trainmark.analysis.findings import some_of
+from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import status_words
 from trainmark.paths import StudyFolder
 from trainmark.report.chart import Bar, in_characters
@@ -127,6 +129,7 @@ def _table(outcome: Outcome) -> Table:
 
 
 def _remarks(outcome: Outcome, folder: StudyFolder | None) -> Iterator[str]:
+    audits = []
     for each in outcome.commands:
         of = each.row.of
         if of.status != "ok" and of.counted:
@@ -136,7 +139,8 @@ def _remarks(outcome: Outcome, folder: StudyFolder | None) -> Iterator[str]:
                 f"{said.replace(' See logs/', f' See {folder and folder.root}/logs/')}"
             )
         elif each.finding != "baseline" and each.row.audit.verdict != "agrees" and of.counted:
-            yield f"`{each.name}`: {each.row.audit.detail}"
+            audits.append((each.row.audit.detail, f"`{each.name}`"))
+    yield from (f"{some_of(names)}: {detail}" for detail, names in grouped(audits).items())
     yield from warnings_of([(each.name, each.row) for each in outcome.commands], outcome.slacks)
 
 

@@ -37,7 +37,10 @@ def plain_table(table: Table) -> str:
 def in_markdown(text: str) -> str:
     """What stands between backticks stays code."""
     parts = re.split(r"(`[^`]+`)", text)
-    return "".join(part if n % 2 else escaped(part) for n, part in enumerate(parts))
+    return "".join(
+        part if n % 2 else re.sub(r"(?s)\S(.*\S)?", lambda words: escaped(words[0]), part)
+        for n, part in enumerate(parts)
+    )
 
 
 def warnings_of(rows: list[tuple[str, Row]], slacks: Mapping[CellRuns, float]) -> Iterator[str]:
