@@ -63,14 +63,15 @@ studies:
   quick:
     description: Which device and batch size train a small CNN on Fashion-MNIST fastest?
     dataset: fashion-mnist-sample
-    grid: {network: [mlp, mnist-cnn], device: [cpu, cpu-x2, gpu], batch: [32, 256]}
+    # Few cells and many rounds, since each run's start-up takes as long as its steps.
+    grid: {network: mnist-cnn, device: [cpu, cpu-x2, gpu], batch: [64, 256]}
     baseline: {device: cpu}
     optimizer: {name: adam, learning_rate: 0.001}
     epochs: 2
-    timed_seconds: 2 # two epochs of mlp are too short to time, so it then takes further steps
+    timed_seconds: 2 # two epochs on a GPU are too short to time, so it then takes further steps
     target_accuracy: 0.7
     interleave: true # the runs of a round take turns, so that the machine's drift falls on all alike
-    repeats: 3 # one run gives no interval; the report says how many would give 5%
+    repeats: 5 # one run gives no interval; the answer says how many would settle what is open
     seed: 0
 
   check:

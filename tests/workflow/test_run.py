@@ -61,7 +61,7 @@ def test_the_first_run_of_a_round_to_end_tells_the_pace_of_the_whole_round():
 
 def test_six_runs_with_many_warnings_take_at_most_40_lines(tmp_path, capsys, reader):
     records = [
-        replace(make_record(network=f"net{n}"), warnings=[f"Trouble {n}.{k}." for k in range(9)])
+        replace(make_record(network=f"net{n}"), warnings=[f"Trouble {k}{n}." for k in "abcdefghi"])
         for n in range(6)
     ]
     folder = make_study(tmp_path, records, target_accuracy=0.5, repeats=3)
