@@ -14,7 +14,7 @@ MEMORY_CAP = 2**29
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 30)
 )
-MANY = list(range(1, 3000))
+MANY = list(range(1, 5999))
 
 
 def refusal(folder, *arguments):

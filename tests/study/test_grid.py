@@ -60,7 +60,7 @@ def test_a_cell_that_must_compile_is_compared_with_the_uncompiled_baseline():
 @pytest.mark.parametrize(
     ("name", "count"),
     [
-        ("quick", 12),
+        ("quick", 6),
         ("check", 10),
         ("gpu-vs-tpu", 26),
         ("gru-strategy", 16),

@@ -17,7 +17,8 @@ def first_key(study):
 
 def test_known_runs_keep_their_hashes(resolve):
     """A change here makes every stored study measure again."""
-    assert first_key(resolve()) == "mlp-cpu-b32-0fa49223e271"
+    small = resolve("studies: {quick: {grid: {network: mlp, batch: 32}}}")
+    assert first_key(small) == "mlp-cpu-b32-0fa49223e271"
     assert resolve(run="gpu-vs-tpu").specs[-1].key == "wrn-28-10-tpu-b2048-jit-9cf390abc9f4"
     assert first_key(resolve(run="lstm-kernels")) == "lstm-small-gpu-b64-cudnn-bcaf3c2a719a"
 
@@ -40,7 +41,7 @@ def test_what_defines_a_run_changes_its_key(resolve, change):
     "change",
     [
         "studies: {quick: {repeats: 9, target_accuracy: 0.9, trace: true, labels: {cpu: EPYC}}}",
-        "studies: {quick: {grid: {batch: [32, 64], precision: float32}}}",
+        "studies: {quick: {grid: {batch: [64, 128], precision: float32}}}",
         "devices: {cpu: {replicas: 1, price_per_hour: 2, slurm: {mem_mb: 9000}}}",
         "results: moved\nruntime: podman",
     ],
