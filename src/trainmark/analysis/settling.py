@@ -15,6 +15,7 @@ from trainmark.stats import sequential
 from trainmark.stats.intervals import Estimate, repeats_needed
 
 MOST_ROUNDS = 50
+_OPEN = "what the runs cannot tell"
 _WIDEST_MARGIN = 0.5  # well within what still means something
 
 
@@ -42,13 +43,12 @@ def _rounds(estimate: Estimate, margin: float) -> int:
     return max(repeats_needed(estimate, margin) or 0, estimate.n + 2)
 
 
-def lead_in(rounds: int, time: str = "") -> str:
+def lead_in(rounds: int, time: str = "", what: str = _OPEN) -> str:
     if rounds > MOST_ROUNDS:
         return (
-            f"At this noise, {MOST_ROUNDS} rounds may not settle what the runs cannot tell. "
-            "On a quiet machine, try:"
+            f"At this noise, {MOST_ROUNDS} rounds may not settle {what}. On a quiet machine, try:"
         )
-    return f"To settle what the runs cannot tell{time and f', in about {time}'}:"
+    return f"To settle {what}{time and f', in about {time}'}:"
 
 
 def rounds_to_settle(summary: Summary) -> int | None:
@@ -60,8 +60,7 @@ def rounds_to_settle(summary: Summary) -> int | None:
     times = [row.step_ms or row.epoch_s for row in summary.rows if row.of.status == "ok"]
     if not is_automatic:
         wanted = [rounds_for_ratio(ratio, resolution) for ratio in ratios]
-        wanted += rounds_for_times(times)
-        return max(wanted or _rounds_for_the_target(summary), default=None)
+        return max([*wanted, *rounds_for_times(times)], default=None)
     if not summary.manifest.baseline:
         ratios = [t.times(1 / t.value) for t in times if t and (t.margin or 1) > resolution]
     return max((_next_look(ratio, resolution) for ratio in ratios), default=None)
@@ -99,7 +98,12 @@ def settling(summary: Summary) -> Settling | None:
             return None
         twice = {"budget_minutes": math.ceil(2 * spent_min)}
         return Settling("To go on with twice the budget:", run_command(manifest.name, twice))
-    if (needed := rounds_to_settle(summary)) is None:
+    needed, what = rounds_to_settle(summary), _OPEN
+    if needed is None and not manifest.auto_repeats:
+        # Its noise is mostly the training's own, which no quieter machine would lessen.
+        within_reach = (n for n in _rounds_for_the_target(summary) if n <= MOST_ROUNDS)
+        needed, what = max(within_reach, default=None), "more about the time to the target"
+    if needed is None:
         return None
     rounds = max(min(needed, MOST_ROUNDS), manifest.repeats)
     if manifest.description == OF_COMMANDS:
@@ -110,7 +114,8 @@ def settling(summary: Summary) -> Settling | None:
     keys = {} if manifest.auto_repeats else {"repeats": rounds}
     if manifest.budget_minutes:
         keys["budget_minutes"] = math.ceil(spent_min + 1.5 * seconds / 60)
-    return Settling(lead_in(needed, duration_words(seconds)), run_command(manifest.name, keys))
+    words = lead_in(needed, duration_words(seconds), what)
+    return Settling(words, run_command(manifest.name, keys))
 
 
 def run_command(study: str, keys: dict[str, int], *others: str) -> str:

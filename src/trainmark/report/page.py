@@ -87,6 +87,7 @@ def _classes(column: Column, table: Table, is_spare: list[bool]) -> str:
         "number": column.numeric,
         "spare": not column.essential or shown == {"ok"},
         "wide": column.heading == "Step (ms)" and has_rate,
+        "interval": column.numeric and any("[" in text for text in shown),
     }
     return " ".join(name for name, holds in classes.items() if holds)
 
