@@ -1,10 +1,9 @@
 """The `trainmark` command. Each command imports what it needs, so that all of them start fast."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 from trainmark import __version__
 from trainmark.machine.locks import host_lock

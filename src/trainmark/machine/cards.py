@@ -29,7 +29,9 @@ class Card(NamedTuple):
         return self.generation in ("volta", "turing")
 
 
-_V100, _A100, _H100, _H200 = (f"NVIDIA {name} datasheet" for name in ("V100", "A100", "H100", "H200"))
+_V100, _A100, _H100, _H200 = (
+    f"NVIDIA {name} datasheet" for name in ("V100", "A100", "H100", "H200")
+)
 # Cards of one family differ by their form. A PCIe card's link is its slot, with no NVLink bridge.
 CARDS = (
     Card("Tesla T4", "turing", 15, 300, 16, 8.1, None, 65, "NVIDIA T4 datasheet", "16GB"),

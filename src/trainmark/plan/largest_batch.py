@@ -1,7 +1,9 @@
 """`batch: max`: the largest batch that trains with room to spare, found by probes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from trainmark.records.record import Record
 from trainmark.spec.run import NO_DATA, RunSpec
@@ -36,9 +38,11 @@ def ladder(unit: int, most: int, bits: int = _BITS) -> list[int]:
     return [unit * count for count in sorted(counts | {top}) if 0 < count <= top] or [unit]
 
 
-def largest(sizes: Sequence[int], starts: Fits, lasts: Fits) -> int:
+def largest(
+    sizes: Sequence[int], starts: Fits, lasts: Fits, between: tuple[int, int] | None = None
+) -> int:
     """Short probes bisect, and a whole epoch confirms. The smallest size if none fits."""
-    failed = max(_bisect(sizes, starts, -1, len(sizes)), 0)
+    failed = max(_bisect(sizes, starts, *between or (-1, len(sizes))), 0)
     if not starts(sizes[failed]) or lasts(sizes[failed]):
         return sizes[failed]
     # What lasts is seldom far below what starts.
@@ -55,7 +59,30 @@ def _bisect(sizes: Sequence[int], fits: Fits, fitting: int, failing: int) -> int
     return fitting
 
 
-def sized(spec: RunSpec, settled: Callable[[RunSpec], Sequence[Record]]) -> RunSpec:
+def _around(sizes: Sequence[int], starts: Fits, forecast: int) -> tuple[int, int]:
+    """The places of a size that fits and of one that fails, sought outward from the forecast.
+
+    Every probe that was made counts, so a later forecast does not undo a finished search.
+    """
+    known = {}
+    for place, size in enumerate(sizes):
+        with suppress(Unknown):
+            known[place] = starts(size)
+    failing = min((place for place in known if not known[place]), default=len(sizes))
+    fitting = max((place for place in known if place < failing), default=-1)
+    first = max(sum(size <= forecast for size in sizes) - 1, 0)
+    if fitting < first < failing:
+        starts(sizes[first])
+    elif fitting >= first and failing == len(sizes) > fitting + 1:
+        starts(sizes[min(2 * fitting - first + 2, failing - 1)])
+    elif failing <= first and fitting == -1 < failing - 1:
+        starts(sizes[max(2 * failing - first - 2, 0)])
+    return fitting, failing
+
+
+def sized(
+    spec: RunSpec, settled: Callable[[RunSpec], Sequence[Record]], forecast: int | None = None
+) -> RunSpec:
     """The spec at its largest batch, or else the probe to run next.
 
     It walks the same path each time, so it needs no state and no probe is made twice.
@@ -75,7 +102,9 @@ def sized(spec: RunSpec, settled: Callable[[RunSpec], Sequence[Record]]) -> RunS
     most = unit * _MOST_WITHOUT_DATA if spec.data == NO_DATA else spec.data.train_samples
     sizes, share = ladder(unit, most), _SAFE_SHARE[spec.shape.kind]
     try:
-        edge = largest(sizes, lambda n: fits(n, False), lambda n: fits(n, True))
+        starts = partial(fits, is_whole=False)
+        between = _around(sizes, starts, forecast) if forecast else None
+        edge = largest(sizes, starts, partial(fits, is_whole=True), between)
     except Unknown as unknown:
         return _probe(spec, unknown.size, unknown.is_whole)
     if any(_share_of_cap(record) > share for record in settled(_probe(spec, edge, True))):

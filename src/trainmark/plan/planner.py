@@ -15,6 +15,7 @@ from trainmark.analysis.spending import Pace, spent_s
 from trainmark.plan.largest_batch import sized
 from trainmark.plan.policies import Policy
 from trainmark.records.faults import Code, fault_of
+from trainmark.records.forecast import forecast_key
 from trainmark.records.manifest import Manifest
 from trainmark.records.read import current, has_other_files
 from trainmark.records.record import REVISION, UNFINISHED, Record
@@ -41,6 +42,7 @@ class Situation:
     begun: Collection[str] = ()  # the names of runs that were cut off
     issued: Collection[str] = ()  # and of those in this invocation's earlier waves
     drafts: Sequence[Record] = ()  # of runs that were cut off, whose time is spent too
+    forecast_batches: Mapping[str, int] = field(default_factory=dict)  # by forecast_key
 
 
 @dataclass(frozen=True)
@@ -255,7 +257,8 @@ def _with_batches(
     for written in study.specs:
         spec = written
         if written.cell.batch == LARGEST:
-            spec = sized(written, lambda tried: state_of(tried).settled)
+            forecast = situation.forecast_batches.get(forecast_key(written))
+            spec = sized(written, lambda tried: state_of(tried).settled, forecast)
         found = state_of(spec)
         if spec.probe and (found.refusal or found.lack):
             found, refusal = state_of(written), found.refusal

@@ -90,7 +90,7 @@ def forecast_key(spec: RunSpec) -> str:
 
 
 def read_forecasts(folder: StudyFolder) -> list[CellForecast]:
-    """None if the file is missing or unreadable: it holds nothing that cannot be made again."""
+    """Empty if the file is missing or unreadable: it holds nothing that cannot be made again."""
     try:
         text = (folder.forecast / "forecast.json").read_bytes()
         return msgspec.json.decode(text, type=Forecast).forecasts

@@ -20,6 +20,7 @@ from trainmark.plan.policies import Policy, fixed_grid, fleet, policy_for
 from trainmark.plan.refusals import check_plan
 from trainmark.plan.resolve import resolve_studies
 from trainmark.plan.units import with_units
+from trainmark.records.forecast import read_forecasts
 from trainmark.records.read import read_records, read_runs, readable_draft
 from trainmark.records.record import Record
 from trainmark.spec.run import RunSpec
@@ -55,7 +56,9 @@ class StudyPlanner:
         keys = None if study.seeks_batch else (spec.key for spec in study.specs)
         records, begun = read_records(study.folder, keys).records, _begun(study.folder)
         drafts = [draft for draft in begun.values() if draft]
-        return Situation(records, self.lack, requests, self.set_aside, begun.keys(), drafts=drafts)
+        seen = Situation(records, self.lack, requests, self.set_aside, begun.keys(), drafts=drafts)
+        forecasts = read_forecasts(study.folder) if study.seeks_batch else []
+        return replace(seen, forecast_batches={f.written_key: f.cell.batch for f in forecasts})
 
     def lack(self, spec: RunSpec) -> str | None:
         device, here = self.study.devices[spec.cell.device], self.hardware

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from statistics import geometric_mean
 
 from trainmark.analysis.forecasts import measured_by_key, ran_on_its_card
@@ -28,18 +29,31 @@ _NOT_A_MODULE = {
 }
 
 
-def forecast_study(study: Study, tracer: Tracer) -> list[CellForecast]:
-    has_runs = any(study.folder.runs.glob("*/*.json"))
-    measured = measured_by_key(read_summary(study.folder).rows) if has_runs else {}
-    cards = {name: _card_for(study, name, measured) for name in study.devices}
-    for spec in study.specs:
-        if not _obstacle(spec, cards[spec.cell.device]):
+def forecast_studies(studies: list[Study], tracer: Tracer) -> list[list[CellForecast]]:
+    measured = [_measured(study) for study in studies]
+    work = []
+    for study, rows in zip(studies, measured, strict=True):
+        cards = {name: _card_for(study, name, rows) for name in study.devices}
+        work.append([(study, spec, cards[spec.cell.device]) for spec in study.specs])
+    for study, spec, card in chain(*work):
+        if not _obstacle(spec, card):
             tracer.prepare(study, spec)
     room = int(host_memory_bytes() // (2 * _BYTES_A_PROCESS))
     pool = ThreadPoolExecutor(max(1, min(len(usable_cpus()), _MOST_PROCESSES, room)))
-    tracer.callback(pool.shutdown, wait=False, cancel_futures=True)
-    cells = list(pool.map(lambda s: _of_a_cell(study, s, cards[s.cell.device], tracer), study.specs))
-    return [_with_length(_scaled(cell, cells, measured), study) for cell in cells]
+    try:
+        asked = [[pool.submit(_of_a_cell, *each, tracer) for each in own] for own in work]
+        found = [[future.result() for future in own] for own in asked]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return [
+        [_with_length(_scaled(cell, cells, rows), study) for cell in cells]
+        for study, cells, rows in zip(studies, found, measured, strict=True)
+    ]
+
+
+def _measured(study: Study) -> dict[str, list[Row]]:
+    has_runs = any(study.folder.runs.glob("*/*.json"))
+    return measured_by_key(read_summary(study.folder).rows) if has_runs else {}
 
 
 def _card_for(study: Study, name: str, measured: dict[str, list[Row]]) -> Card | None:

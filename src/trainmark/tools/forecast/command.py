@@ -16,7 +16,7 @@ def forecast(
     from trainmark.plan.resolve import resolve_studies
     from trainmark.study.load import load_config, parse_overrides
     from trainmark.tools.forecast import view
-    from trainmark.tools.forecast.cells import forecast_study
+    from trainmark.tools.forecast.cells import forecast_studies
     from trainmark.tools.forecast.page import write_forecast
     from trainmark.tools.forecast.tracer import Tracer
 
@@ -25,7 +25,7 @@ def forecast(
         loaded = loaded.model_copy(update={"rehearse": False})
         studies = resolve_studies(loaded, weights=False)
         with Tracer(loaded) as tracer:
-            answers = [view.Answer(study, forecast_study(study, tracer)) for study in studies]
+            answers = list(map(view.Answer, studies, forecast_studies(studies, tracer)))
         for answer in (each for each in answers if each.has_numbers):
             write_forecast(answer)
         typer.echo(view.as_json(answers) if as_json else "\n\n".join(map(view.as_text, answers)))

@@ -39,13 +39,15 @@ def _whole(trace: StepTrace, spec: RunSpec) -> Iterator[Memory]:
 def _sharded(trace: StepTrace, spec: RunSpec) -> Iterator[Memory]:
     """As FSDP2 does it: the root stays gathered, and a block is gathered while it is in use.
 
-    One more block is on its way, and the last one's gradients wait for their reduction.
+    The last block's gradients wait for their reduction. How long the buffers of gathers live
+    differs between versions of FSDP, so the most is allowed for: the root's, and two blocks'.
     """
     ranks, width, units = spec.shape.total_replicas or 1, stored_width(spec), trace.units
     share = width / ranks
     own = round(share * sum(unit.weight_bytes for unit in units)) + trace.buffer_bytes
     optimizer = round(share * trace.optimizer_bytes)
-    in_flight = max((unit.weight_bytes for unit in units[1:]), default=0) * (ranks > 1)
+    largest = max((unit.weight_bytes for unit in units[1:]), default=0)
+    in_flight = (units[ROOT].weight_bytes + 2 * largest) * (ranks > 1)
     stay = spec.cell.accumulate > 1
     reduced = round(share * sum(each.gradient_bytes for each in trace.segments)) * stay
     whole, waiting, last = [0] * len(units), 0, Segment("forward", ROOT, 0)
@@ -70,7 +72,9 @@ def _sharded(trace: StepTrace, spec: RunSpec) -> Iterator[Memory]:
 
 def _moment(segment: Segment, weights: int, gradients: int, optimizer: int, share: float) -> Memory:
     if segment.phase == "update":
-        return Memory(weights, gradients, optimizer + round(share * segment.peak_bytes), 0, "update")
+        return Memory(
+            weights, gradients, optimizer + round(share * segment.peak_bytes), 0, "update"
+        )
     return Memory(weights, gradients, optimizer, segment.peak_bytes, segment.phase)
 
 

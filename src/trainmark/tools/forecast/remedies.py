@@ -1,8 +1,9 @@
 """The smallest changes that make a cell fit, and the largest batch that does."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import combinations
 
 from trainmark.machine.cards import Card
@@ -11,7 +12,7 @@ from trainmark.records.forecast import Remedy
 from trainmark.spec.run import RunSpec
 from trainmark.spec.step_trace import StepTrace
 from trainmark.tools.forecast.memory import peak_memory, room_in, usable_bytes
-from trainmark.tools.forecast.tracer import NoForecast, micro_batch
+from trainmark.tools.forecast.tracer import NoForecast, gathers_bfloat16, micro_batch
 
 _MOST_OFFERED = 3
 _CARDS_A_NODE, _MOST_CARDS = 8, 512
@@ -52,41 +53,26 @@ def largest_batch(sizing: Sizing, spec: RunSpec) -> RunSpec:
 
 
 def remedies(sizing: Sizing, spec: RunSpec) -> list[Remedy]:
-    """The fewest that keep both the training and the cards. Or else each way to give one up."""
-    if found := _fewest(sizing, spec):
-        return found
-    others = [_on_more_cards(sizing, spec)]
-    others += [_fewest(sizing, lighter, [said]) for said, lighter in _lighter(sizing, spec)]
-    return [found[0] for found in others if found][:_MOST_OFFERED]
+    """The fewest that keep both the training and the cards. Or else a way to give up each."""
+    changes = _harmless(spec)
+    for count in range(1, len(changes) + 1):
+        tried = (_tried(sizing, spec, chosen) for chosen in combinations(changes, count))
+        if found := list(filter(None, tried)):
+            return found[:_MOST_OFFERED]
+    return list(filter(None, [_on_more_cards(sizing, spec), _lighter(sizing, spec)]))
 
 
-def _fewest(sizing: Sizing, spec: RunSpec, made: list[str] = []) -> list[Remedy]:  # noqa: B006
-    """`made` are changes to the training itself."""
-    changes, found = _harmless(spec), list[Remedy]()
-
-    def changed(chosen: tuple[str, ...]) -> RunSpec:
-        result = spec
-        for said in chosen:
-            result = changes[said](result)
-        return result
-
-    with suppress(NoForecast):
-        if not _state_has_room(sizing, spec, changed(tuple(changes))):
-            return []
-        for count in range(len(changes) + 1):
-            for chosen in combinations(changes, count):
-                tried, said = changed(chosen), list(chosen)
-                with suppress(NoForecast):  # as where a model has no blocks to recompute
-                    if _state_has_room(sizing, spec, tried) and sizing.has_room(tried):
-                        if "accumulate" in said:
-                            tried = _fewest_micro_batches(sizing, tried, micro_batch(spec))
-                            said[said.index("accumulate")] = f"accumulate: {tried.cell.accumulate}"
-                        found.append(Remedy([*made, *said], sizing.peak(tried), bool(made)))
-                if found and made:
-                    return found
-            if found:
-                break
-    return found[:_MOST_OFFERED]
+def _tried(sizing: Sizing, traced: RunSpec, chosen: Iterable[str]) -> Remedy | None:
+    changes, said, spec = _harmless(traced), list(chosen), traced
+    for name in said:
+        spec = changes[name](spec)
+    with suppress(NoForecast):  # as where a model has no blocks to recompute
+        if _may_have_room(sizing, traced, spec) and sizing.has_room(spec):
+            if "accumulate" in said:
+                spec = _fewest_micro_batches(sizing, spec, micro_batch(traced))
+                said[said.index("accumulate")] = f"accumulate: {spec.cell.accumulate}"
+            return Remedy(said, sizing.peak(spec), changes_the_training=False)
+    return None
 
 
 def _harmless(spec: RunSpec) -> dict[str, Callable[[RunSpec], RunSpec]]:
@@ -105,12 +91,19 @@ def _harmless(spec: RunSpec) -> dict[str, Callable[[RunSpec], RunSpec]]:
     return changes
 
 
-def _state_has_room(sizing: Sizing, traced: RunSpec, spec: RunSpec) -> bool:
-    """What no batch and no checkpointing can shrink. It spares tracing what cannot fit."""
-    trace = sizing.trace(traced)
-    state = trace.optimizer_bytes + sum(u.weight_bytes + u.gradient_bytes for u in trace.units)
-    shards = spec.shape.total_replicas or 1 if spec.cell.strategy == "fsdp" else 1
-    return state / shards <= sizing.room(traced)
+def _may_have_room(sizing: Sizing, traced: RunSpec, spec: RunSpec) -> bool:
+    """By the least that it could need, so that what cannot fit is not traced."""
+    is_alike = spec.cell.checkpointing == traced.cell.checkpointing
+    shares = {"update": spec.training == traced.training}
+    share, trace = is_alike * micro_batch(spec) / micro_batch(traced), sizing.trace(traced)
+    segments = [
+        replace(each, peak_bytes=round(each.peak_bytes * shares.get(each.phase, share)))
+        for each in trace.segments
+    ]
+    # Only FSDP's weights are traced in another type than they are kept in.
+    least = replace(spec, cell=replace(spec.cell, precision="float32"))
+    least = spec if gathers_bfloat16(traced) else least
+    return peak_memory(replace(trace, segments=segments), least).total <= sizing.room(traced)
 
 
 def _fewest_micro_batches(sizing: Sizing, single: RunSpec, rows: int) -> RunSpec:
@@ -124,8 +117,8 @@ def _fewest_micro_batches(sizing: Sizing, single: RunSpec, rows: int) -> RunSpec
     return options[0]
 
 
-def _on_more_cards(sizing: Sizing, spec: RunSpec) -> list[Remedy]:
-    """Each card keeps its micro-batch, so the batch grows."""
+def _on_more_cards(sizing: Sizing, spec: RunSpec) -> Remedy | None:
+    """The batch then grows. Beyond one node, each card first saves what it can."""
     cards, rows = spec.shape.total_replicas or 1, micro_batch(spec)
     for lean in (False, True):
         own = {"checkpointing": True} if lean else {}
@@ -139,28 +132,37 @@ def _on_more_cards(sizing: Sizing, spec: RunSpec) -> list[Remedy]:
             said += [f"replica_batch: {each}", *["accumulate: 1"] * (spec.cell.accumulate > 1)]
             said += ["checkpointing: true"] * (lean and not spec.cell.checkpointing)
             with suppress(NoForecast):
-                if _state_has_room(sizing, spec, tried) and sizing.has_room(tried):
-                    return [Remedy(said, sizing.peak(tried), tried.cell.batch != spec.cell.batch)]
+                if _may_have_room(sizing, spec, tried) and sizing.has_room(tried):
+                    return Remedy(said, sizing.peak(tried), tried.cell.batch != spec.cell.batch)
             if not lean and count >= _CARDS_A_NODE:
                 break
-    return []
+    return None
 
 
-def _lighter(sizing: Sizing, spec: RunSpec) -> Iterator[tuple[str, RunSpec]]:
-    """Those whose weights alone could have room."""
-    trace, shards = sizing.trace(spec), spec.shape.total_replicas or 1
-    room = sizing.room(spec) * shards
-    may_halve = spec.cell.precision != "bfloat16" and not sizing.card.is_before_ampere
-    halved = _with(spec, precision="bfloat16")
-    if may_halve and 2 * trace.parameters + 4 * trace.trainable_parameters < room:
-        yield "precision: bfloat16", halved
-    if spec.network.library == "transformers" and spec.network.lora is None:
-        adapted = replace(spec.network, lora=_LORA)
-        if (2 if spec.cell.precision == "bfloat16" else 4) * trace.parameters < 0.8 * room:
-            yield "lora: {r: 16}", replace(spec, network=adapted)
-        elif 2 * trace.parameters < room and (may_halve or spec.cell.precision == "bfloat16"):
-            said = "lora: {r: 16}" + ", precision: bfloat16" * may_halve
-            yield said, replace(halved, network=adapted)
+def _lighter(sizing: Sizing, spec: RunSpec) -> Remedy | None:
+    """With smaller weights or fewer trained ones, and with every harmless change."""
+    trace, room = sizing.trace(spec), sizing.room(spec) * (spec.shape.total_replicas or 1)
+    is_half = spec.cell.precision == "bfloat16"
+    may_halve = not (is_half or sizing.card.is_before_ampere)
+    halved = {"precision: bfloat16": _with(spec, precision="bfloat16")} if may_halve else {}
+    trained = 2 * trace.parameters + 6 * trace.trainable_parameters
+    options = [([said], lighter) for said, lighter in halved.items() if trained < room]
+    may_adapt = spec.network.library == "transformers" and spec.network.lora is None
+    if may_adapt and (2 if is_half or may_halve else 4) * trace.parameters < room:
+        adapted = replace(
+            next(iter(halved.values()), spec), network=replace(spec.network, lora=_LORA)
+        )
+        options.append((["lora: {r: 16}", *halved], adapted))
+    for said, lighter in options:
+        lean = reduce(lambda so_far, change: change(so_far), _harmless(lighter).values(), lighter)
+        with suppress(NoForecast):
+            if sizing.has_room(lean):
+                accumulate = f"accumulate: {lean.cell.accumulate}"
+                said += [
+                    accumulate if name == "accumulate" else name for name in _harmless(lighter)
+                ]
+                return Remedy(said, sizing.peak(lean), changes_the_training=True)
+    return None
 
 
 def _with(spec: RunSpec, **axes: object) -> RunSpec:

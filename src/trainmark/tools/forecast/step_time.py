@@ -19,16 +19,16 @@ class Shares(NamedTuple):
     newer_matmul: float  # from Hopper on, where power and older kernels hold a card back more
     newer_attention: float
     memory: float
-    link: float
     exposed: float  # of the shorter of computing and communicating, which overlap
 
 
-FITTED = Shares(0.8, 0.55, 0.65, 0.35, 0.8, 0.6, 0.3)
+FITTED = Shares(0.82, 0.32, 0.68, 0.18, 0.6, 0.5)
 TESTED_CARDS = ("NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3")
 _NEWER = ("hopper", "blackwell", "cdna3")
 RANGE, _UNTESTED_CARD, _UNTESTED_WORK = 1.2, 1.25, 1.5
 # No published run bears on these, so time that rests on them widens the range.
 _CONVOLUTION, _MASKED_ATTENTION = 0.7, 0.6  # of a matrix product's rate, and of flash attention's
+_LINK = 0.75  # of its bandwidth, as NCCL reaches it
 _HOST_S = {"view": 3e-6, "convolution": 40e-6, "matmul": 20e-6}
 _HOST_S_A_KERNEL, _LEAST_KERNEL_S, _COLLECTIVE_S = 10e-6, 2e-6, 50e-6
 NETWORK_GBIT_A_CARD = 200
@@ -69,7 +69,7 @@ def step_time(
         is_tested = op.work == "other" or (op.is_half and op.work in ("matmul", "attention"))
         untested += 0 if is_tested else passes * seconds
 
-    link = shares.link * _link_rate(spec, card, network_gbit_per_s)
+    link = _LINK * _link_rate(spec, card, network_gbit_per_s)
     sent, copied = _traffic(trace, spec)
     limits["memory"] += (seconds := cell.accumulate * copied / bandwidth)
     seconds += device["update"]

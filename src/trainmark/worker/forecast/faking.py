@@ -52,7 +52,7 @@ class Faking(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.mode = FakeTensorMode(allow_fallback_kernels=False)
-        self.listener: Listener | None = None
+        self._listener: Listener | None = None
         self.guesses = False  # that a value which is not known is 0
         self.is_routing = False  # so that each choice goes round the experts
         self.has_routed = False
@@ -81,6 +81,19 @@ class Faking(TorchDispatchMode):
         finally:
             self.guesses = False
 
+    @contextmanager
+    def heard_by(self, listener: Listener) -> Iterator[None]:
+        self._listener, self._ops = listener, 0
+        try:
+            yield
+        finally:
+            self._listener = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and the wrapper that would say so slows every op."""
+        return False
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), named: Any = None) -> Any:
         if op.namespace == "prim":
             return args[0].fake_device if op is torch.ops.prim.device.default else op(*args)
@@ -96,8 +109,8 @@ class Faking(TorchDispatchMode):
             raise Unforecastable("It has sparse tensors, whose size depends on the data.")
         signature = op, _outline(args), _outline(list(named.items()))
         result = self._result(signature, args, named, given)
-        if self.listener:
-            self.listener(signature, args, named, result)
+        if self._listener:
+            self._listener(signature, args, named, result)
         return result
 
     def _result(self, signature: Signature, args: Any, named: Any, given: list[Tensor]) -> Any:

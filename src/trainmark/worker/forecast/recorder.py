@@ -2,6 +2,8 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,13 +36,16 @@ class Recorder:
         self._costs: dict[Signature, Op] = {}
         self._formulas = flops.formulas()
 
-    def follow(self, blocks: list[Any], unit_of: dict[Tensor, int]) -> None:
-        for unit, block in enumerate(blocks, start=1):
-            block.register_forward_pre_hook(partial(self._entering, unit))
-            block.register_forward_hook(partial(self._leaving, unit))
-        for parameter, unit in unit_of.items():
-            if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(partial(self._finished, unit))
+    @contextmanager
+    def following(self, blocks: list[Any], unit_of: dict[Tensor, int]) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for unit, block in enumerate(blocks, start=1):
+                hooks.enter_context(block.register_forward_pre_hook(partial(self._entering, unit)))
+                hooks.enter_context(block.register_forward_hook(partial(self._leaving, unit)))
+            for weights, unit in (pair for pair in unit_of.items() if pair[0].requires_grad):
+                finished = partial(self._finished, unit)
+                hooks.enter_context(weights.register_post_accumulate_grad_hook(finished))
+            yield
 
     def _entering(self, unit: int, block: Any, inputs: Any) -> None:
         self._cut(unit)

@@ -1,9 +1,11 @@
 """Building a cell's model with no weights, and taking the step that a run would time."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch.utils import _foreach_utils
 
 from trainmark.job import Job
 from trainmark.spec.errors import UserError
-from trainmark.spec.run import RunSpec
+from trainmark.spec.run import RunSpec, Training
 from trainmark.spec.step_trace import ROOT, Kernels, StepTrace, Unit
 from trainmark.spec.world import World
 from trainmark.worker.forecast.faking import Faking, Unforecastable, tensors_in
@@ -36,7 +38,7 @@ from trainmark.worker.torch.widths import trimmed, trims_padding
 
 _MOST_PARAMETERS = 50_000  # tensors, of any size
 _MOST_REAL_BYTES = 2**26  # of an array in a batch
-_BATCHES_DRAWN = 256
+_BATCHES_DRAWN, _MODELS_KEPT = 256, 6
 _ROUTES = re.compile(r"moe|router|expert|mixture|gating|switch", re.IGNORECASE)
 _MASKLESS = "maskless"
 
@@ -46,22 +48,46 @@ _foreach_utils._foreach_supported_types.append(FakeTensor)
 
 def trace_step(job: Job, kernels: Kernels, gathers_bfloat16: bool) -> StepTrace:
     """The job's batch is one micro-batch. FSDP's mixed precision `gathers_bfloat16` weights."""
-    spec, faking = job.spec, Faking()
-    tokens = tokens_of(spec, Path(job.data_dir))
-    samples = open_samples(spec, Path(job.data_dir), "train", tokens)
-    with as_on(kernels), faking:
-        with faking.guessing(), _counting_parameters():
-            network = load_network(
-                _with_known_attention(job), samples, tokens and tokens.vocabulary, weights=False
-            )
-            objective = _prepared(Objective(network, spec), faking, gathers_bfloat16)
-            objective.may_lack_labels = samples.lacks_labels
-            _read(objective, samples, _batch(spec, samples, np.zeros(2, int), faking))
-        widest, typical = _rows(spec, samples)
-        trace = _traced(objective, samples, widest, faking, kernels)
-        if typical is not widest:
-            trace = replace(trace, ops=_traced(objective, samples, typical, faking, kernels).ops)
+    spec, cell = job.spec, job.spec.cell
+    built = replace(spec, cell=replace(cell, batch=2, checkpointing=False), training=Training())
+    with as_on(kernels), torch.compiler.set_stance("force_eager"):
+        objective, samples, faking = _built(
+            replace(job, spec=built).to_json(), kernels, gathers_bfloat16
+        )
+        objective.spec, (widest, typical) = spec, _rows(spec, samples)
+        with faking, _recomputing(objective.model, cell.checkpointing):
+            trace = _traced(objective, samples, widest, faking, kernels)
+            if typical is not widest:
+                usual = _traced(objective, samples, typical, faking, kernels)
+                trace = replace(trace, ops=usual.ops)
     return trace
+
+
+@lru_cache(_MODELS_KEPT)
+def _built(text: str, _: Kernels, gathers_bfloat16: bool) -> tuple[Objective, Samples, Faking]:
+    """Building and reading a model takes as long as a step, and a grid has few models."""
+    job, faking = _with_known_attention(Job.from_dict(json.loads(text))), Faking()
+    spec, tokens = job.spec, tokens_of(job.spec, Path(job.data_dir))
+    samples = open_samples(spec, Path(job.data_dir), "train", tokens)
+    with faking, faking.guessing(), _counting_parameters():
+        network = load_network(job, samples, tokens and tokens.vocabulary, weights=False)
+        objective = _prepared(Objective(network, spec), faking, gathers_bfloat16)
+        objective.may_lack_labels = samples.lacks_labels
+        _read(objective, samples, _batch(spec, samples, np.zeros(2, int), faking))
+    return objective, samples, faking
+
+
+@contextmanager
+def _recomputing(model: Any, is_asked: bool) -> Iterator[None]:
+    blocks = techniques.blocks_of(model)
+    plain = [block.forward for block in blocks]
+    if is_asked:
+        techniques.recompute(blocks)
+    try:
+        yield
+    finally:
+        for block, forward in zip(blocks, plain, strict=True):
+            block.forward = forward
 
 
 @contextmanager
@@ -115,15 +141,13 @@ def _prepared(objective: Objective, faking: Faking, gathers_bfloat16: bool) -> O
             if is_halved and not gathers_bfloat16 and buffer.is_floating_point():
                 setattr(part, name, buffer.bfloat16())
     techniques.choose_rnn_kernel(model, spec.cell)
-    if spec.cell.checkpointing:
-        techniques.recompute(techniques.blocks_of(model))
     for part in _routers(model):
         part.forward = _routing(faking)(part.forward)
     return objective
 
 
 def _routers(module: Any) -> Iterator[Any]:
-    """The innermost parts that are named like a mixture of experts, or that hold `experts`."""
+    """The outermost parts that are named like a mixture of experts, or that hold `experts`."""
     is_named = _ROUTES.search(type(module).__name__) and not hasattr(module, "base_model_prefix")
     if is_named or hasattr(module, "experts"):
         yield module
@@ -199,16 +223,15 @@ def _traced(
     with faking.guessing():
         trained = Trained(trainable, undecayed=without_decay(model))
         step = Step(Place(spec, 1, World()), trained, None, forward)
-    recorder.follow(blocks, unit_of)
-    faking.listener, kept = recorder.heard, list[Any]()
-    for tensor in (batch := _batch(spec, samples, rows, faking)):
-        recorder.hold(tensor)
-    step.passes([batch], [1.0], kept)
-    recorder.begin("update")
-    with faking.guessing():
-        step.update()
-    recorder.begin("forward")
-    faking.listener = None
+    with recorder.following(blocks, unit_of), faking.heard_by(recorder.heard):
+        for tensor in (batch := _batch(spec, samples, rows, faking)):
+            recorder.hold(tensor)
+        step.passes([batch], [1.0], kept := list[Any]())
+        recorder.begin("update")
+        with faking.guessing():
+            step.update()
+        recorder.begin("forward")
+        del kept  # which a run holds until it has scored them
 
     sizes = np.zeros((len(blocks) + 1, 2), object)
     for parameter, unit in unit_of.items():
@@ -218,7 +241,7 @@ def _traced(
     uses_cudnn = is_recurrent and spec.cell.rnn_kernel != "generic"
     return StepTrace(
         [Unit(*size) for size in sizes],
-        list(recorder.segments),
+        recorder.segments,
         recorder.ops(),
         buffer_bytes=sum(buffer.nbytes for buffer in objective.buffers()),
         optimizer_bytes=sum(tensor.nbytes for tensor in tensors_in(states)),

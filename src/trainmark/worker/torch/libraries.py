@@ -60,7 +60,9 @@ def library_model(
     """The model, its preprocessing, what each call needs besides a batch, and unread weights."""
     network, pad = spec.network, samples.padding.token if samples.padding else None
     longest = max(samples.split.x.shape[1:2] + samples.split.y.shape[1:2])
-    wanted = _Wanted(spec, folder, outputs, vocabulary, pad, longest, weights and network.pretrained)
+    wanted = _Wanted(
+        spec, folder, outputs, vocabulary, pad, longest, weights and network.pretrained
+    )
     model, transform = _BUILDERS[network.library](wanted)  # type: ignore[index]
     unread = {}
     if loads_in_shards(spec):
