@@ -198,10 +198,11 @@ def test_an_opening_that_reads_a_table_prints_what_its_page_shows(tmp_path, page
 
 
 @pytest.mark.slow
-def test_the_opening_of_publishing_and_the_figures_of_a_config(tmp_path):
+def test_the_openings_of_the_readme_and_of_publishing(tmp_path):
     study = tmp_path / "examples/quick"
     shutil.copytree(ASSETS / "examples/quick", study)
     (report,), shown = console("docs/publish.md")
+    shown += blocks("README.md", "")[0].splitlines()
     printed = follow(report, tmp_path)
     assert [line for line in shown if line != "..." and line not in printed] == []
     (study / "figures/throughput.pdf").unlink()
@@ -241,6 +242,7 @@ def test_a_script_of_one_s_own(tmp_path):
 
 @pytest.mark.slow
 def test_finding_the_best_setting(tmp_path):
-    grid = {"batch": [8, 1024]}
-    follow_study("docs/fastest.md", "search", tmp_path, seconds=0.5, grid=grid, resolution=0.5)
+    # In NumPy, a batch of 8 trains about as many samples a second as one of 1024.
+    apart = {"grid": {"batch": [1, 1024]}, "baseline": {"batch": 1}}
+    follow_study("docs/fastest.md", "search", tmp_path, seconds=0.5, resolution=0.5, **apart)
     assert json.loads((tmp_path / "results/tune/best.json").read_text())["best"]["batch"] == 1024
