@@ -55,6 +55,7 @@ def warnings_of(rows: list[tuple[str, Row]], slacks: Mapping[CellRuns, float]) -
     )
     for doubt in found[:_MOST_WARNINGS]:
         said = doubt_in_words(doubt, len(rows), "command")
+        said = said.removeprefix(f"`{rows[0][0]}`: " * (len(rows) == 1))
         # These commands have no config, and a new invocation measures afresh.
         yield f"Warning: {said.replace(' with --config remeasure=true', '')}"
 

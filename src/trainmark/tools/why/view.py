@@ -10,6 +10,7 @@ from pathlib import Path
 import typer
 
 from trainmark.analysis.cause import in_words, shares_of
+from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import one_line
 from trainmark.analysis.settling import rounds_for_ratio, rounds_for_times
 from trainmark.report.chart import Bar, in_characters
@@ -26,9 +27,10 @@ from trainmark.tools.scripts.view import (
 )
 from trainmark.tools.why.causes import ADVICE, cause_line
 from trainmark.tools.why.inquiry import Answer
-from trainmark.tools.why.trials import RESOLUTION, Trial
+from trainmark.tools.why.trials import Trial
 
 _MOST_RANKS = 4  # that get a line each
+_WORTH_MORE_ROUNDS = 0.1  # a gain that they should show or rule out
 
 
 def content(answer: Answer) -> dict[str, object]:
@@ -104,10 +106,10 @@ def _chart(answer: Answer) -> str:
 
 
 def settling(answer: Answer, typed: Sequence[str], folder: Path | None) -> list[str]:
-    """A fix that is plainly no great gain is not worth more rounds."""
     trials = filter(None, [*answer.trials, *answer.ceilings, answer.together])
     ratios = [trial.speedup for trial in trials if trial.speedup]
-    wanted = [rounds_for_ratio(r, RESOLUTION) for r in ratios if r.low is None or r.is_too_wide]
+    unknown = [ratio for ratio in ratios if ratio.low is None or ratio.is_too_wide]
+    wanted = [rounds_for_ratio(ratio, _WORTH_MORE_ROUNDS) for ratio in unknown]
     wanted += rounds_for_times([answer.baseline.step_ms])
     return [settling_line(max(wanted), typed, folder)] if wanted else []
 
@@ -175,8 +177,8 @@ def remarks(answer: Answer) -> Iterator[str]:
     for trial in answer.fixes:
         if trial.row.audit.verdict != "agrees":
             yield f"Check `{trial.name}` yourself. {trial.row.audit.detail}"
-    for trial in answer.rejected:
-        yield f"Not `{trial.name}`: {trial.objection}{trial.at}."
+    for why, names in grouped((t.objection + t.at, f"`{t.name}`") for t in answer.rejected).items():
+        yield f"Not {', '.join(names)}: {why}."
     yield from warnings_of([(answer.name, answer.baseline)], {})
 
 
