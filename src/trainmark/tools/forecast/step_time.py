@@ -12,7 +12,7 @@ from trainmark.tools.forecast.memory import stored_width
 
 
 class Shares(NamedTuple):
-    """Of the vendor's figures, as kernels reach them. `python -m benchmarks.forecasts` fits them."""
+    """Of the vendor's figures, as kernels reach them. benchmarks/forecasts.py fits them."""
 
     matmul: float  # up to Ampere and Ada
     attention: float

@@ -160,8 +160,9 @@ class Tracer(ExitStack):
 
     def _start(self, task: Task, variables: dict[str, str]) -> _Process:
         task = Task(task.program, python=task.python, environment=variables)
-        command, log = Host().command(task, None), self.enter_context(tempfile.TemporaryFile())
+        command = Host().command(task, None)
         self.callback(Host().clean_up, task)
+        log = self.enter_context((task.scratch / "log").open("w+b"))
         popen = subprocess.Popen(
             command.argv,
             env=command.environment,
