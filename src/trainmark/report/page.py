@@ -5,17 +5,19 @@ from dataclasses import dataclass
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, Template
 
-from trainmark.analysis.answer import answers, left_out, not_measured
+from trainmark.analysis.answer import absent_hardware, answers, left_out, not_measured
 from trainmark.analysis.cause import in_words, shares_of
 from trainmark.analysis.evidence import EVIDENCE, software_of
-from trainmark.analysis.findings import some_of, warnings_by_advice
+from trainmark.analysis.findings import doubts_about, some_of, which
 from trainmark.analysis.grouping import distinct
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import observed
+from trainmark.analysis.settling import settling
 from trainmark.analysis.summary import Row, Summary
 from trainmark.records.record import Record
-from trainmark.report.tables.display import REHEARSAL, summary_table
+from trainmark.report.chart import charts, whisker
+from trainmark.report.tables.display import REHEARSAL, Column, Table, summary_table
 from trainmark.spec.run import RunSpec
 from trainmark.stats.rounding import rounded, with_interval
 
@@ -41,12 +43,16 @@ def page_template(name: str, package: str = "trainmark.report") -> Template:
         keep_trailing_newline=True,
     )
     environment.filters |= {"some_of": some_of, "with_interval": with_interval}
+    environment.filters |= {"which": which, "whisker": whisker}
     environment.filters["base64"] = lambda data: b64encode(data).decode()
     return environment.get_template(name)
 
 
 def report_html(summary: Summary, pictures: list[Picture]) -> str:
     absent, unmeasured = not_measured(summary)
+    skipped = {row for rows in absent_hardware(summary) for row in rows}
+    is_spare = [row in skipped and len(skipped) < len(summary.rows) for row in summary.rows]
+    table = summary_table(summary)
     return page_template("report.html").render(
         manifest=summary.manifest,
         rehearsal=REHEARSAL if summary.manifest.rehearsal else None,
@@ -56,9 +62,14 @@ def report_html(summary: Summary, pictures: list[Picture]) -> str:
         notes=summary.results.notes,
         absent=absent,
         unmeasured=unmeasured,
-        warnings=warnings_by_advice(summary),
+        warnings=doubts_about(summary),
+        measured=sum(bool(row.of.runs) for row in summary.rows),
+        settling=settling(summary),
+        charts=charts(summary),
+        is_spare=is_spare,
         pictures=pictures,
-        table=summary_table(summary),
+        table=table,
+        column_classes=[_classes(column, table, is_spare) for column in table.columns],
         cells=[
             (summary.labels.cell(row.of), status_words(row.of.status), row, _evidence(row))
             for row in summary.rows
@@ -66,6 +77,19 @@ def report_html(summary: Summary, pictures: list[Picture]) -> str:
         ],
         provenance=_provenance(summary.results.cells),
     )
+
+
+def _classes(column: Column, table: Table, is_spare: list[bool]) -> str:
+    """A `spare` column waits until it is asked for, and so does a `wide` one on a phone."""
+    shown = {field.text for field, spare in zip(column.fields, is_spare, strict=True) if not spare}
+    has_rate = any(other.heading == "Samples/s" for other in table.columns)
+    classes = {
+        "number": column.numeric,
+        "spare": not column.essential or shown == {"ok"},
+        "wide": column.heading == "Step (ms)" and has_rate,
+        "interval": column.numeric and any("[" in text for text in shown),
+    }
+    return " ".join(name for name, holds in classes.items() if holds)
 
 
 def _evidence(row: Row) -> dict[str, str]:
@@ -88,7 +112,7 @@ def _evidence(row: Row) -> dict[str, str]:
         facts["Scaling"] = "; ".join([f"against {row.scaling.over.name}", *row.scaling.notes])
     facts["Parameters"] = f"{row.parameters:,}" if row.parameters else ""
     facts["Forward FLOPs a sample"] = rounded(row.forward_flops) if row.forward_flops else ""
-    facts["Warnings"] = " ".join(caution.finding for caution in row.cautions)
+    facts["Remarks"] = " ".join(map(str, row.cautions))
     facts["Records"] = f"runs/{of.key}/"
     return {heading: text for heading, text in facts.items() if text}
 

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from trainmark.machine.cards import Card, card_named
+from trainmark.parsing.hosts import host_names
 from trainmark.sections import (
     Count,
     Dataset,
@@ -275,6 +276,7 @@ class Config(Section):
     rehearse: bool = False
     remeasure: bool = False
     trace: bool = False
+    only_nodes: Annotated[list[str], BeforeValidator(host_names)] = []
     images: Images = Field(default_factory=Images)
     devices: dict[Name, Device] = {}
     datasets: dict[Name, Dataset] = {}
