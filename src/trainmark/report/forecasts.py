@@ -1,5 +1,7 @@
 """Forecasts beside what was later measured, in a table of their own."""
 
+from collections.abc import Sequence
+
 from trainmark.analysis.forecasts import measured_by_key, ran_on_its_card
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.summary import Row, Summary
@@ -12,7 +14,12 @@ _HEADINGS += ["Forecast step (ms)", "Measured step (ms)", "Within the range"]
 
 
 def gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.1f}" if size >= 1e9 or not size else rounded(size / 1e9, 2)
+    return f"{size / 1e9:,.1f}" if size >= 1e9 else small(size / 1e9)
+
+
+def small(value: float) -> str:
+    """To two digits, down to a thousandth."""
+    return "0" if not value else "<0.001" if value < 0.001 else rounded(value, 2)
 
 
 def step_range(cell: CellForecast) -> str:
@@ -21,8 +28,8 @@ def step_range(cell: CellForecast) -> str:
     return "{} [{} to {}]".format(*(rounded(ms, 2) for ms in (cell.step_ms, *cell.step_ms_range)))
 
 
-def beside_forecasts(summary: Summary, forecasts: list[CellForecast]) -> Table | None:
-    measured = measured_by_key(summary.rows)
+def beside_forecasts(summary: Summary, forecasts: Sequence[CellForecast]) -> Table | None:
+    measured = measured_by_key(summary.rows if forecasts else ())
     lines = [
         [summary.labels.cell(row.of), *_compared(forecast, row)]
         for forecast in forecasts

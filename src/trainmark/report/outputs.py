@@ -15,6 +15,7 @@ from trainmark.analysis.load import load_results
 from trainmark.analysis.search import Search, figure_of, grid_yaml, outcome_of, quantity_of
 from trainmark.analysis.summary import Summary, summarise
 from trainmark.paths import StudyFolder
+from trainmark.records.forecast import read_forecasts
 from trainmark.records.read import without_collecting
 from trainmark.report.page import Picture, report_html
 from trainmark.report.tables.csv_files import write_csv_files
@@ -34,7 +35,7 @@ def render(folder: StudyFolder) -> Summary:
     with _rendering(folder) as summary, drawing_aside(summary, _SUFFIXES) as pictures:
         _write_tables(summary, folder)
         _write_figures(drawn := list(pictures), folder)
-        write_atomically(folder.report, report_html(summary, drawn))
+        write_atomically(folder.report, report_html(summary, drawn, read_forecasts(folder)))
     return summary
 
 

@@ -1,6 +1,7 @@
 """report.html: one file that needs no network."""
 
 from base64 import b64encode
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, Template
@@ -15,8 +16,10 @@ from trainmark.analysis.load import CellRuns
 from trainmark.analysis.run import observed
 from trainmark.analysis.settling import settling
 from trainmark.analysis.summary import Row, Summary
+from trainmark.records.forecast import CellForecast
 from trainmark.records.record import Record
 from trainmark.report.chart import charts, whisker
+from trainmark.report.forecasts import beside_forecasts
 from trainmark.report.tables.display import REHEARSAL, Column, Table, summary_table
 from trainmark.spec.run import RunSpec
 from trainmark.stats.rounding import rounded, with_interval
@@ -48,7 +51,9 @@ def page_template(name: str, package: str = "trainmark.report") -> Template:
     return environment.get_template(name)
 
 
-def report_html(summary: Summary, pictures: list[Picture]) -> str:
+def report_html(
+    summary: Summary, pictures: list[Picture], forecasts: Sequence[CellForecast] = ()
+) -> str:
     absent, unmeasured = not_measured(summary)
     skipped = {row for rows in absent_hardware(summary) for row in rows}
     is_spare = [row in skipped and len(skipped) < len(summary.rows) for row in summary.rows]
@@ -68,6 +73,7 @@ def report_html(summary: Summary, pictures: list[Picture]) -> str:
         charts=charts(summary),
         is_spare=is_spare,
         pictures=pictures,
+        forecasts=beside_forecasts(summary, forecasts),
         table=table,
         column_classes=[_classes(column, table, is_spare) for column in table.columns],
         cells=[

@@ -27,6 +27,7 @@ class Segment:
     peak_bytes: int  # without the weights, the optimizer's state and the finished gradients
     gradient_bytes: int = 0
     gradient_unit: int = ROOT
+    peak_holds_gradient: bool = False
 
 
 @dataclass(frozen=True)

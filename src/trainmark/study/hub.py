@@ -75,13 +75,16 @@ def _from_torchvision(name: str, pretrained: bool, folder: Path) -> None:
 def _from_the_hub(repository: str, patterns: list[str], folder: Path) -> None:
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.utils import disable_progress_bars
 
+    files = []
     try:
         hf_hub_download(repository, patterns[0], local_dir=folder, dry_run=True)
         if patterns[1:]:
-            files = snapshot_download(
-                repository, allow_patterns=patterns, local_dir=folder, dry_run=True
-            )
+            with disable_progress_bars():
+                files = snapshot_download(
+                    repository, allow_patterns=patterns, local_dir=folder, dry_run=True
+                )
             _check_room(repository, sum(file.file_size or 0 for file in files), folder)
         hf_hub_download(repository, patterns[0], local_dir=folder)
     except GatedRepoError as error:
@@ -89,10 +92,10 @@ def _from_the_hub(repository: str, patterns: list[str], folder: Path) -> None:
             f"'{repository}' is gated. Accept its terms on its page of the hub, and set HF_TOKEN "
             "to a token of that account."
         ) from error
-    if patterns[1:]:
+    if any(file.filename != patterns[0] for file in files):
         snapshot_download(repository, allow_patterns=patterns[1:], local_dir=folder)
-        if WEIGHTS[0] in patterns and not any(folder.glob("*.safetensors")):
-            raise ValueError("it has no weights in the safetensors format")
+    if WEIGHTS[0] in patterns and not any(folder.glob("*.safetensors")):
+        raise ValueError("it has no weights in the safetensors format")
 
 
 def _check_room(repository: str, size: int, folder: Path) -> None:

@@ -21,6 +21,11 @@ class Odd(nn.Module):
             return y + y[y > 0].mean()
         if self.habit == "branches":
             return y if y.sum() > 0 else -y
+        if self.habit == "sparse":
+            rows = torch.zeros(len(x), dtype=torch.long)
+            return nn.functional.embedding(rows, self.layer.weight, sparse=True)[:, : y.shape[1]]
+        if self.habit == "skips":
+            return x[:, : y.shape[1]] * self.layer.bias if torch.rand([]) < 0.49 else y
         return y + double(x).sum()
 
 

@@ -88,7 +88,8 @@ def test_gradients_grow_unless_they_stay_and_fsdp_shares_the_state(answer):
     alone, _, ddp, fsdp = (cell.memory for cell in cells)
     assert (alone.total, alone.gradients) == ((4 + 8 + 8) * GB, 0)
     assert (ddp.total, ddp.gradients) == ((4 + 4 + 8 + 8) * GB, 4 * GB)
-    assert (fsdp.weights, fsdp.optimizer, fsdp.activations) == ((1 + 3) * GB, 2 * GB, 8 * GB)
+    # A quarter of the weights and two blocks in flight; a block's gradients, and their copy.
+    assert (fsdp.weights, fsdp.gradients, fsdp.optimizer) == ((1 + 2) * GB, 2 * GB, 2 * GB)
 
 
 def test_fits_allows_for_the_driver_and_for_fragmentation(answer):

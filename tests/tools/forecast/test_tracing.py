@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from benchmarks import forecast_steps, forecasts
 
 pytestmark = pytest.mark.slow
@@ -14,6 +15,7 @@ NETWORKS = Path(__file__).with_name("networks.py")
 TINY = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 1000}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 WIDTH = 1_000_000
+HABITS = ("selects", "branches", "kernel", "sparse", "skips")
 
 
 def own(function, **args):
@@ -40,7 +42,7 @@ def cells(folder):
     chats = ({"prompt": "Say it.", "completion": "a" * (500 if n == 7 else 20)} for n in range(200))
     (folder / "chat.jsonl").write_text("\n".join(map(json.dumps, chats)))
     decoder = {"transformers": str(saved), "task": "causal-lm", "pretrained": True}
-    networks = {habit: own("odd", habit=habit) for habit in ("selects", "branches", "kernel")}
+    networks = {habit: own("odd", habit=habit) for habit in HABITS}
     networks |= {"experts": own("experts"), "huge": own("wide", width=WIDTH)}
     networks |= {"greedy": own("greedy"), "tied": own("tied") | {"task": "causal-lm"}}
     networks |= {"llama": decoder, "lstm": {"source": "lstm-small"}}
@@ -51,7 +53,7 @@ def cells(folder):
         grid = {"network": network, "device": device, "batch": 8, "framework": "torch"} | axes
         return {"dataset": dataset, "grid": grid, "optimizer": "adamw", "steps": 3600}
 
-    studies = {name: study(name) for name in ("selects", "branches", "kernel", "experts", "huge")}
+    studies = {name: study(name) for name in (*HABITS, "experts", "huge")}
     studies |= {"greedy": study("greedy"), "tied": study("tied", "tokens")}
     studies |= {
         "llama": study("llama", "tokens", ["a100", "v100"], precision=["bfloat16", "float32"]),
@@ -90,6 +92,7 @@ def cells(folder):
         ("selects", "A shape depends on the data"),
         ("branches", "may branch on it. See networks.py, line"),
         ("kernel", "the custom kernel mine::double"),
+        ("sparse", "sparse tensors"),
         ("greedy", "more than 4 GB besides its tensors"),
         ("compiled", "torch.compile"),
         ("keras", "Only a PyTorch module"),
@@ -110,9 +113,14 @@ def test_a_model_of_terabytes_takes_no_memory(cells):
     (cell,) = cells["huge"]
     parameters = WIDTH * (16 + WIDTH + 10)
     assert cell["parameters"] == parameters
-    assert cell["weights_bytes"] == cell["gradients_bytes"] == 4 * parameters
+    assert cell["weights_bytes"] == 4 * parameters
+    assert cell["gradients_bytes"] == pytest.approx(4 * parameters, rel=1e-4)
     assert cell["optimizer_bytes"] == pytest.approx(8 * parameters)
     assert (cell["fits"], cell["hours"]) == ("no", None)
+
+
+def test_a_layer_that_is_dropped_by_chance_counts(cells):
+    assert cells["skips"][0]["assumptions"] == []
 
 
 def test_tied_weights_count_once(cells):

@@ -132,7 +132,7 @@ def _of_a_cell(study: Study, spec: RunSpec, card: Card | None, tracer: Tracer) -
             "`network_gbit_per_s` in the profile sets a node's own."
         )
     if card.name not in step_time.TESTED_CARDS:
-        assumed.append(f"The range was not tested on the {card.name}, so it is wider.")
+        assumed.append("The range of the time is wider, as it was not tested on this card.")
     return replace(
         cell,
         step_ms=1000 * time.seconds,

@@ -75,7 +75,8 @@ def _moment(segment: Segment, weights: int, gradients: int, optimizer: int, shar
         return Memory(
             weights, gradients, optimizer + round(share * segment.peak_bytes), 0, "update"
         )
-    return Memory(weights, gradients, optimizer, segment.peak_bytes, segment.phase)
+    new = min(segment.gradient_bytes, segment.peak_bytes) * segment.peak_holds_gradient
+    return Memory(weights, gradients + new, optimizer, segment.peak_bytes - new, segment.phase)
 
 
 def resident_data(trace: StepTrace, spec: RunSpec, card: Card) -> int:

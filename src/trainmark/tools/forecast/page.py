@@ -25,7 +25,8 @@ def write_forecast(answer: view.Answer) -> None:
         conclusions=list(view.conclusions(answer)),
         remarks=list(view.remarks(answer)),
         picture=Picture("forecast", _CAPTION, canvas.PAGE_IN, drawn),
-        table=view.table_of(answer),
+        notice=view.NOT_MEASURED,
+        tables=[view.main_table(answer), view.detail_table(answer)],
     )
     rows = [view.fields_of(cell, answer.study.name) for cell in answer.cells]
     columns = list(dict.fromkeys(name for row in rows for name in row))

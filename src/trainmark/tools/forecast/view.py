@@ -11,7 +11,7 @@ from trainmark.analysis.grouping import grouped
 from trainmark.analysis.labels import Labels
 from trainmark.analysis.load import CellRuns
 from trainmark.records.forecast import CellForecast
-from trainmark.report.forecasts import gigabytes, step_range
+from trainmark.report.forecasts import gigabytes, small, step_range
 from trainmark.report.tables.display import Column, Field, Table
 from trainmark.stats.rounding import rounded
 from trainmark.study.study import Study
@@ -19,6 +19,7 @@ from trainmark.tools.scripts.view import plain_table
 
 NOT_MEASURED = "This is a forecast: nothing was measured."
 RANGES = "Brackets hold the range in which a measured step is expected."
+PARTS = ("weights", "gradients", "optimizer", "activations")
 _MOST_LISTED = 6
 
 
@@ -80,14 +81,15 @@ def conclusions(answer: Answer) -> Iterator[str]:
 
 def _needs(cell: CellForecast) -> str:
     assert cell.memory
-    return f"it needs {gigabytes(cell.memory.total)} of {gigabytes(cell.usable_bytes or 0)} GB"
+    needed, usable = gigabytes(cell.memory.total), gigabytes(cell.usable_bytes or 0)
+    return f"it needs {needed} GB, and {usable} GB can be used"
 
 
 def _pace(cell: CellForecast) -> str:
     rate, unit = (cell.tokens_per_s, "tokens") if cell.tokens else (cell.samples_per_s, "samples")
     said = f"about {rounded(rate or 0, 2)} {unit} a second"
     said += f", {_length(cell.hours)}" if cell.hours else ""
-    said += f" at a cost of {rounded(cell.cost, 2)}" if cell.cost else ""
+    said += f" at a cost of {small(cell.cost)}" if cell.cost else ""
     return said + ", though it is tight" * (cell.fits == "tight")
 
 
@@ -103,7 +105,8 @@ def _length(hours: float) -> str:
 def remarks(answer: Answer, most: int | None = None) -> Iterator[str]:
     """Each stands once, with the cells that it touches."""
     said = grouped((text, answer.name(cell)) for cell in answer.cells for text in _remarks(cell))
-    for text, names in list(said.items())[:most]:
+    assumed = {text for cell in answer.cells for text in cell.assumptions}
+    for text, names in sorted(said.items(), key=lambda pair: pair[0] in assumed)[:most]:
         yield text if len(names) == len(answer.cells) else f"{some_of(names, 3, '; ')}: {text}"
     if most and len(said) > most:
         yield f"The report has {len(said) - most} more remarks."
@@ -125,58 +128,63 @@ def _remarks(cell: CellForecast) -> Iterator[str]:
     yield from cell.assumptions
 
 
-def table_of(answer: Answer) -> Table:
-    labels, cells = answer.labels, answer.cells
+def _words(answer: Answer, heading: str, read: Callable[[CellForecast], Any]) -> Column:
+    return Column(heading, [Field(read(cell) or "") for cell in answer.cells])
 
-    def numbers(heading: str, read: Callable[[CellForecast], Any], essential: bool) -> Column:
-        values = map(read, cells)
-        fields = [Field(rounded(v, 2), v) if v else Field() for v in values]
-        return Column(heading, fields, numeric=True, essential=essential)
 
-    def memory(heading: str, part: str) -> Column:
-        sizes = [cell.memory and getattr(cell.memory, part) for cell in cells]
-        fields = [Field() if size is None else Field(gigabytes(size), size) for size in sizes]
-        return Column(heading, fields, numeric=True)
+def _numbers(answer: Answer, heading: str, read: Callable[[CellForecast], Any]) -> Column:
+    """Of the cells that may fit."""
+    values = (cell.fits != "no" and read(cell) for cell in answer.cells)
+    texts = (value if isinstance(value, str) else value and small(value) for value in values)
+    return Column(heading, [Field(text or "") for text in texts], numeric=True)
 
-    def words(heading: str, read: Callable[[CellForecast], Any], essential: bool = True) -> Column:
-        return Column(heading, [Field(read(cell) or "") for cell in cells], essential=essential)
 
-    def if_it_fits(read: Callable[[CellForecast], Any]) -> Callable[[CellForecast], Any]:
-        return lambda cell: cell.fits != "no" and read(cell)
+def _memory(answer: Answer, heading: str, part: str) -> Column:
+    sizes = (cell.memory and gigabytes(getattr(cell.memory, part)) for cell in answer.cells)
+    return Column(heading, [Field(size or "") for size in sizes], numeric=True)
 
-    steps = [Field(step_range(c), c.step_ms) if c.fits != "no" else Field() for c in cells]
-    has_tokens = any(cell.tokens for cell in cells)
-    columns = [
-        *(
-            words(labels.axis(axis), lambda c, axis=axis: labels.value(as_row(c), axis), is_telling)  # type: ignore[misc]
-            for axis in labels.axes
-            for is_telling in [axis in (labels.varying or labels.axes)]
-        ),
-        words("Card", lambda cell: cell.card, False),
-        words("Fits", lambda cell: cell.fits),
-        memory("Peak (GB)", "total"),
-        *(memory(part.capitalize(), part) for part in PARTS),
-        words("Peak in", lambda cell: cell.memory and cell.memory.phase, False),
-        Column("Step (ms)", steps, numeric=True),
-        words("Limited by", if_it_fits(lambda cell: cell.limited_by), False),
-        numbers("Tokens/s", if_it_fits(lambda cell: cell.tokens_per_s), False),
-        numbers("Samples/s", if_it_fits(lambda c: not has_tokens and c.samples_per_s), False),
-        numbers("Hours", lambda cell: cell.hours, True),
-        numbers("Cost", lambda cell: cell.cost, True),
+
+def _table(answer: Answer, title: str, columns: list[Column], notes: list[str]) -> Table:
+    labels, rows = answer.labels, list(map(as_row, answer.cells))
+    axes = [
+        Column(labels.axis(axis), [Field(labels.value(row, axis)) for row in rows])
+        for axis in labels.varying or labels.axes
     ]
-    filled = [column for column in columns if any(field.text for field in column.fields)]
-    return Table(f"Forecast for {answer.study.name}", filled, [NOT_MEASURED, RANGES])
+    return Table(title, [*axes, *(c for c in columns if any(f.text for f in c.fields))], notes)
 
 
-PARTS = ("weights", "gradients", "optimizer", "activations")
+def main_table(answer: Answer) -> Table:
+    has_tokens = any(cell.tokens for cell in answer.cells)
+    columns = [
+        _words(answer, "Fits", lambda cell: cell.fits),
+        _memory(answer, "Peak (GB)", "total"),
+        _numbers(answer, "Step (ms)", step_range),
+        _numbers(answer, "Tokens/s", lambda cell: cell.tokens_per_s),
+        _numbers(answer, "Samples/s", lambda cell: not has_tokens and cell.samples_per_s),
+        _numbers(answer, "Hours", lambda cell: cell.hours),
+        _numbers(answer, "Cost", lambda cell: cell.cost),
+    ]
+    return _table(answer, "Table", columns, [RANGES])
+
+
+def detail_table(answer: Answer) -> Table:
+    columns = [
+        _words(answer, "Card", lambda cell: cell.card),
+        *(_memory(answer, part.capitalize(), part) for part in PARTS),
+        _words(answer, "Peak in", lambda cell: cell.memory and cell.memory.phase),
+        _words(answer, "Time limited by", lambda cell: cell.limited_by),
+    ]
+    notes = ["The sizes are the gigabytes of one card, at the peak of a step."]
+    return _table(answer, "Where the memory and the time go", columns, notes)
 
 
 def as_text(answer: Answer) -> str:
-    table = table_of(answer).narrow()
-    is_one = len(answer.cells) == 1
-    kept = [c for c in table.columns if is_one or c.heading.lower() not in PARTS]
-    lines = [f"{table.title}. Nothing was measured.", *conclusions(answer)]
-    lines += ["", plain_table(Table("", kept, [])), ""] if answer.has_numbers else []
+    lines = [f"Forecast for {answer.study.name}. Nothing was measured.", *conclusions(answer)]
+    lines += ["", plain_table(main_table(answer)), ""] if answer.has_numbers else []
+    if len(answer.cells) == 1 and (peak := answer.cells[0].memory):
+        parts = ", ".join(f"{part} {gigabytes(getattr(peak, part))}" for part in PARTS)
+        where = "the update" if peak.phase == "update" else f"the {peak.phase} pass"
+        lines.append(f"The peak is in {where}: {parts} GB.")
     lines += remarks(answer, _MOST_LISTED)
     lines += [f"Report: {answer.study.folder.forecast / 'report.html'}"] * answer.has_numbers
     return "\n".join(lines)

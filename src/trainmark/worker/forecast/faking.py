@@ -26,6 +26,7 @@ _MOST_REAL_BYTES = {"fractions": 2**24, "integers": 2**27, "together": 2**29}
 _MOST_OPS = 1_000_000
 _UNSET = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 _CHOICES = (aten.topk, aten.argmax, aten.max, aten.sort)
+_DRAWS = (aten.rand, aten.uniform_)
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _KNOWN_LIBRARIES = ("aten", "prims", "transformers")
 
@@ -105,10 +106,12 @@ class Faking(TorchDispatchMode):
             if given:
                 raise Unforecastable(f"It calls the custom kernel {op.name()}.")
             return op(*args, **named)  # such as the profiler's marks
-        if any(tensor.layout != torch.strided for tensor in given):
+        if "sparse" in op.name() or any(tensor.layout != torch.strided for tensor in given):
             raise Unforecastable("It has sparse tensors, whose size depends on the data.")
         signature = op, _outline(args), _outline(list(named.items()))
         result = self._result(signature, args, named, given)
+        if self._listener and op.overloadpacket in _DRAWS and result.numel() == 1:
+            result.fill_(0.5)  # so that LayerDrop keeps every layer, as some step will
         if self._listener:
             self._listener(signature, args, named, result)
         return result

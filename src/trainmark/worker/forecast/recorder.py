@@ -32,6 +32,7 @@ class Recorder:
         self._unit, self._live, self._peak = ROOT, 0, 0
         self._block_bytes = _BLOCK_BYTES if rounds_up else 1
         self._storages: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._since_the_peak: list[Any] = []
         self._calls: Counter[tuple[Phase, Signature]] = Counter()
         self._costs: dict[Signature, Op] = {}
         self._formulas = flops.formulas()
@@ -58,13 +59,13 @@ class Recorder:
             tensor.register_hook(lambda _: self._cut(unit))
 
     def _finished(self, unit: int, parameter: Tensor) -> None:
-        self._cut(self._unit)
-        self.segments[-1] = replace(
-            self.segments[-1], gradient_bytes=parameter.grad.nbytes, gradient_unit=unit
-        )
-        if release := self._storages.get(parameter.grad.untyped_storage()):
+        release = self._storages.get(parameter.grad.untyped_storage())
+        is_held = bool(release) and release not in self._since_the_peak
+        size = parameter.grad.nbytes
+        self.segments.append(Segment(self._phase, self._unit, self._peak, size, unit, is_held))
+        if release:
             release()
-        self._peak = self._live
+        self._peak, self._since_the_peak = self._live, []
 
     def begin(self, phase: Phase) -> None:
         self._cut(ROOT)
@@ -72,14 +73,16 @@ class Recorder:
 
     def _cut(self, next_unit: int) -> None:
         self.segments.append(Segment(self._phase, self._unit, self._peak))
-        self._unit, self._peak = next_unit, self._live
+        self._unit, self._peak, self._since_the_peak = next_unit, self._live, []
 
     def hold(self, tensor: Tensor) -> None:
         if (storage := tensor.untyped_storage()) not in self._storages:
             size = -(-storage.nbytes() // self._block_bytes) * self._block_bytes
             self._storages[storage] = weakref.finalize(storage, self._release, size)
             self._live += size
-            self._peak = max(self._peak, self._live)
+            self._since_the_peak.append(self._storages[storage])
+            if self._live > self._peak:
+                self._peak, self._since_the_peak = self._live, []
 
     def _release(self, size: int) -> None:
         self._live -= size

@@ -239,6 +239,11 @@ def _traced(
     states = [list(own.values()) for each in step.optimizers for own in each.state.values()]
     is_recurrent = any(isinstance(part, torch.nn.RNNBase) for part in model.modules())
     uses_cudnn = is_recurrent and spec.cell.rnn_kernel != "generic"
+    assumptions = ["Its experts are assumed to get the same number of tokens."] * faking.has_routed
+    if sum(bool(each.gradient_bytes) for each in recorder.segments) < len(trainable):
+        assumptions.append(
+            "The traced step leaves some weights unused, and every step is assumed to."
+        )
     return StepTrace(
         [Unit(*size) for size in sizes],
         recorder.segments,
@@ -249,7 +254,6 @@ def _traced(
         trainable_parameters=sum(parameter.numel() for parameter in trainable.values()),
         tokens=None if samples.tokens is None else float(samples.tokens.mean()),
         sample_bytes=samples.split.nbytes // len(samples.split.x),
-        assumptions=["Its experts are assumed to get the same number of tokens."]
-        * faking.has_routed,
+        assumptions=assumptions,
         untimed="cuDNN's recurrent kernels do not show their ops." if uses_cudnn else "",
     )
