@@ -150,7 +150,7 @@ class Device(Section):
     def known_card(self) -> Card | None:
         if isinstance(self.card, str):
             return card_named(self.card)
-        return self.card and self.card.as_card
+        return self.card.as_card if self.card else None
 
     @property
     def stated_peaks(self) -> dict[str, float]:

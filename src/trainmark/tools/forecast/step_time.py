@@ -22,7 +22,7 @@ class Shares(NamedTuple):
     exposed: float  # of the shorter of computing and communicating, which overlap
 
 
-FITTED = Shares(0.82, 0.32, 0.68, 0.18, 0.6, 0.5)
+FITTED = Shares(0.82, 0.32, 0.68, 0.18, 0.6, 0.49)
 TESTED_CARDS = ("NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3")
 _NEWER = ("hopper", "blackwell", "cdna3")
 RANGE, _UNTESTED_CARD, _UNTESTED_WORK = 1.2, 1.25, 1.5

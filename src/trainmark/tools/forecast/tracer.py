@@ -119,7 +119,7 @@ class Tracer(ExitStack):
             alone,
             self._data[data.digest],
             "",
-            source and str(source.absolute()),
+            str(source.absolute()) if source else None,
             files=[str(file) for file in study.files.get(name, [])],
             workdir=str(Path.cwd()),
         )

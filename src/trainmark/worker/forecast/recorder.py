@@ -17,8 +17,8 @@ from trainmark.worker.torch.calling import Tensor
 
 _BLOCK_BYTES = 512  # to which CUDA's allocator rounds
 _FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "_local_scalar_dense")
-_ONLY_WRITE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
-_ONLY_WRITE += ("zero_", "fill_", "nll_loss_backward")
+_ONLY_WRITE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_ONLY_WRITE |= {"zero_", "fill_", "nll_loss_backward"}
 _PICK_ROWS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")
 _PUT_ROWS = ("copy_", "index_add_", "index_put_", "scatter_", "scatter_add_")
 # A fused backward pass computes the scores again, which makes five products for two.
@@ -118,7 +118,7 @@ class Recorder:
             return Op("forward", "other", 1, 0, moved, False)
         work: Work = "convolution" if "conv" in name else "matmul"
         if "grouped_mm" in name:
-            count = _grouped_flops(name, *given[:3])
+            count: float = _grouped_flops(name, *given[:3])
         else:
             count = formula(*args, **named, out_val=result)
         if "attention" in name:

@@ -70,7 +70,7 @@ def _built(text: str, _: Kernels, gathers_bfloat16: bool) -> tuple[Objective, Sa
     spec, tokens = job.spec, tokens_of(job.spec, Path(job.data_dir))
     samples = open_samples(spec, Path(job.data_dir), "train", tokens)
     with faking, faking.guessing(), _counting_parameters():
-        network = load_network(job, samples, tokens and tokens.vocabulary, weights=False)
+        network = load_network(job, samples, tokens.vocabulary if tokens else None, weights=False)
         objective = _prepared(Objective(network, spec), faking, gathers_bfloat16)
         objective.may_lack_labels = samples.lacks_labels
         _read(objective, samples, _batch(spec, samples, np.zeros(2, int), faking))
