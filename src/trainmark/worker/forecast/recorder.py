@@ -17,8 +17,8 @@ from trainmark.worker.torch.calling import Tensor
 
 _BLOCK_BYTES = 512  # to which CUDA's allocator rounds
 _FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "_local_scalar_dense")
-_ONLY_WRITE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
-_ONLY_WRITE += ("zero_", "fill_", "nll_loss_backward")
+_ONLY_WRITE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_ONLY_WRITE |= {"zero_", "fill_", "nll_loss_backward"}
 _PICK_ROWS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")
 _PUT_ROWS = ("copy_", "index_add_", "index_put_", "scatter_", "scatter_add_")
 # A fused backward pass computes the scores again, which makes five products for two.
@@ -32,6 +32,7 @@ class Recorder:
         self._unit, self._live, self._peak = ROOT, 0, 0
         self._block_bytes = _BLOCK_BYTES if rounds_up else 1
         self._storages: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._since_the_peak: list[Any] = []
         self._calls: Counter[tuple[Phase, Signature]] = Counter()
         self._costs: dict[Signature, Op] = {}
         self._formulas = flops.formulas()
@@ -58,13 +59,13 @@ class Recorder:
             tensor.register_hook(lambda _: self._cut(unit))
 
     def _finished(self, unit: int, parameter: Tensor) -> None:
-        self._cut(self._unit)
-        self.segments[-1] = replace(
-            self.segments[-1], gradient_bytes=parameter.grad.nbytes, gradient_unit=unit
-        )
-        if release := self._storages.get(parameter.grad.untyped_storage()):
+        release = self._storages.get(parameter.grad.untyped_storage())
+        is_held = bool(release) and release not in self._since_the_peak
+        size = parameter.grad.nbytes
+        self.segments.append(Segment(self._phase, self._unit, self._peak, size, unit, is_held))
+        if release:
             release()
-        self._peak = self._live
+        self._peak, self._since_the_peak = self._live, []
 
     def begin(self, phase: Phase) -> None:
         self._cut(ROOT)
@@ -72,14 +73,16 @@ class Recorder:
 
     def _cut(self, next_unit: int) -> None:
         self.segments.append(Segment(self._phase, self._unit, self._peak))
-        self._unit, self._peak = next_unit, self._live
+        self._unit, self._peak, self._since_the_peak = next_unit, self._live, []
 
     def hold(self, tensor: Tensor) -> None:
         if (storage := tensor.untyped_storage()) not in self._storages:
             size = -(-storage.nbytes() // self._block_bytes) * self._block_bytes
             self._storages[storage] = weakref.finalize(storage, self._release, size)
             self._live += size
-            self._peak = max(self._peak, self._live)
+            self._since_the_peak.append(self._storages[storage])
+            if self._live > self._peak:
+                self._peak, self._since_the_peak = self._live, []
 
     def _release(self, size: int) -> None:
         self._live -= size
@@ -115,7 +118,7 @@ class Recorder:
             return Op("forward", "other", 1, 0, moved, False)
         work: Work = "convolution" if "conv" in name else "matmul"
         if "grouped_mm" in name:
-            count = _grouped_flops(name, *given[:3])
+            count: float = _grouped_flops(name, *given[:3])
         else:
             count = formula(*args, **named, out_val=result)
         if "attention" in name:
