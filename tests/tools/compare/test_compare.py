@@ -21,6 +21,7 @@ from trainmark.analysis.run import measure
 from trainmark.cli import app
 from trainmark.paths import StudyFolder
 from trainmark.records.manifest import Manifest
+from trainmark.spec.run import NetworkSpec
 from trainmark.tools.compare.comparison import compare
 
 QUIET = [10.0, 10.05, 9.95]
@@ -133,6 +134,25 @@ def test_what_changed_is_listed(compared):
         "evidence, rnn_kernel: none -> generic",
     ]
     assert "keras: 3.16.0 -> 4.0" in answer["text"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ({}, {"lora": {}}, ["lora: none -> {}"]),
+        ({"lora": {"r": 8}}, {"lora": {"r": 16}}, ["lora: {'r': 8} -> {'r': 16}"]),
+        ({"lora": {"r": 8, "bias": "all"}}, {"lora": {"bias": "all", "r": 8}}, []),
+        ({}, {"pretrained": True}, ["pretrained: false -> true"]),
+        ({"task": "masked-lm"}, {"task": "causal-lm"}, ["task: masked-lm -> causal-lm"]),
+    ],
+)
+def test_a_change_to_the_networks_definition_is_listed(compared, old, new, said):
+    def runs(factor, definition):
+        network = NetworkSpec(library="transformers", **definition)
+        return [replace(run, spec=replace(run.spec, network=network)) for run in scaled(factor)]
+
+    [cell] = compared(runs(1, old), runs(2, new))["cells"]
+    assert cell["changes"] == [f"settings, {each}" for each in said]
 
 
 def test_cells_that_all_moved_together_are_pointed_out(compared):

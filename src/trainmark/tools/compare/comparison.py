@@ -284,7 +284,13 @@ def _facts_of(record: Record) -> dict[Fact, str]:
             "data": f"{spec.data.name} ({spec.data.digest[:8]})",
             "network source": spec.network.digest and spec.network.digest[:8],
             "network args": spec.network.args or None,
+            "model": spec.network.model,
+            "pretrained": spec.network.pretrained,
+            "task": spec.network.task,
+            "pixels": spec.network.pixels,
+            "lora": None if spec.network.lora is None else dict(sorted(spec.network.lora.items())),
             "loss": spec.network.loss,
+            "metric": spec.network.metric,
             "parameters": record.cost.parameters,
         },
     }
