@@ -25,17 +25,21 @@ _MALLOC = {
     "MALLOC_MMAP_MAX_": (-4, 0),
     "MALLOC_TRIM_THRESHOLD_": (-1, -1),
 }
+# FSDP frees each block's weights in every step. Kept, their gaps outgrow a rank's share of the
+# model, so tensors of 2 MB go back to the kernel, and come again in huge pages, with few faults.
+_MALLOC_IF_SHARDED = {"MALLOC_MMAP_MAX_": (-4, 65536), "MALLOC_MMAP_THRESHOLD_": (-3, 2**21)}
 # Snakemake sets these to the cores of the whole job, and their libraries would prefer them to
 # OMP_NUM_THREADS. An idle pool that is too large also spins during another run's turn.
 _OVERRIDING_OMP = tuple(f"{name}_NUM_THREADS" for name in ("OPENBLAS", "GOTO", "MKL", "NUMEXPR"))
 RECORDED_SETTINGS = (
-    *_MALLOC,
+    *_MALLOC | _MALLOC_IF_SHARDED,
     "CUDA_VISIBLE_DEVICES",
     "OMP_NUM_THREADS",
     "TF_ENABLE_ONEDNN_OPTS",
     "TF_NUM_INTEROP_THREADS",
     "TF_NUM_INTRAOP_THREADS",
     "TF_XLA_FLAGS",
+    "THP_MEM_ALLOC_ENABLE",
     "XLA_FLAGS",
 )
 
@@ -131,7 +135,9 @@ def _without_collecting() -> Iterator[None]:
 def _keep_freed_memory(cell: Cell) -> None:
     """glibc hands each large tensor back to the kernel, and the next step faults it in again."""
     if platform.libc_ver()[0] == "glibc":
-        for name, (number, value) in _MALLOC.items():
+        if is_sharded := cell.strategy == "fsdp":
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        for name, (number, value) in (_MALLOC | (_MALLOC_IF_SHARDED if is_sharded else {})).items():
             if f"env.{name}" not in cell.levels and ctypes.CDLL(None).mallopt(number, value):
                 os.environ[name] = str(value)
 
