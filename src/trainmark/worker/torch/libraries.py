@@ -4,7 +4,7 @@ import fnmatch
 import inspect
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,11 @@ import torch
 from trainmark.spec.errors import UserError, suggestion
 from trainmark.spec.run import Library, RunSpec
 from trainmark.worker.outcomes import Unsupported, cause_in
+from trainmark.worker.torch.draws import Forgetting
 from trainmark.worker.torch.modes import is_batch_norm, seed_all
 from trainmark.worker.torch.preprocessing import Preprocessing, Transform
 from trainmark.worker.torch.samples import Samples
-from trainmark.worker.torch.shards import hollow_out, loads_in_shards
+from trainmark.worker.torch.shards import hollow_out, loads_in_shards, unread_by_name
 
 _AUTO_CLASSES = {
     "causal-lm": "AutoModelForCausalLM",
@@ -60,16 +61,20 @@ def library_model(
     """The model, its preprocessing, what each call needs besides a batch, and unread weights."""
     network, pad = spec.network, samples.padding.token if samples.padding else None
     longest = max(samples.split.x.shape[1:2] + samples.split.y.shape[1:2])
-    wanted = _Wanted(spec, folder, outputs, vocabulary, pad, longest, weights and network.pretrained)
-    model, transform = _BUILDERS[network.library](wanted)  # type: ignore[index]
-    unread = {}
+    wanted = _Wanted(
+        spec, folder, outputs, vocabulary, pad, longest, weights and network.pretrained
+    )
+    forgetting, unread = Forgetting(), {}
+    with forgetting if loads_in_shards(spec) and not network.pretrained else nullcontext():
+        model, transform = _BUILDERS[network.library](wanted)  # type: ignore[index]
     if loads_in_shards(spec):
         dtype = torch.bfloat16 if spec.cell.precision == "bfloat16" else torch.float32
-        unread = hollow_out(model, dtype, "cuda" if spec.shape.kind == "gpu" else "cpu")
+        forgotten = forgetting.hand_over(model)
+        unread = hollow_out(model, dtype, "cuda" if spec.shape.kind == "gpu" else "cpu") | forgotten
     if network.lora is not None:
         seed_all(spec.run_seed)
         model = _with_adapters(model, network.task, network.lora)
-    unread = {name: unread[each] for name, each in model.named_parameters() if each in unread}
+    named = unread_by_name(model, unread)
     preprocessing, size = None, spec.data.input_shape[:2]
     if transform:
         some: Any = samples.split.x[:_IMAGES_LOOKED_AT]
@@ -77,7 +82,7 @@ def library_model(
         size = preprocessing.size
     can_stretch = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
     stretches = can_stretch and size != (getattr(model.config, "image_size", None),) * 2
-    return model, preprocessing, {"interpolate_pos_encoding": True} if stretches else {}, unread
+    return model, preprocessing, {"interpolate_pos_encoding": True} if stretches else {}, named
 
 
 def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
@@ -98,7 +103,8 @@ def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
     is_all_saved = network.pretrained and network.task != "classification"
     is_half = is_all_saved and wanted.spec.cell.precision == "bfloat16"
     dtype = torch.bfloat16 if is_half else torch.float32
-    dtype = "auto" if loads_in_shards(wanted.spec) else dtype  # to convert them is to read them
+    in_shards = loads_in_shards(wanted.spec)
+    dtype = "auto" if in_shards and network.pretrained else dtype  # to convert them is to read them
     auto, options = getattr(transformers, name), {"dtype": dtype} | kernels | _NO_HUB_CODE
     try:
         if wanted.reads_weights:
@@ -117,7 +123,8 @@ def _transformers(wanted: _Wanted) -> tuple[Any, Transform | None]:
         # A decoder classifies by the last token that is not this one.
         text.pad_token_id = -1 if wanted.pad is None else wanted.pad
     if wanted.spec.cell.precision == "bfloat16" and not is_half:
-        for parameter in model.parameters():  # but not its buffers, such as rotary frequencies
+        # But not its buffers, such as rotary frequencies.
+        for parameter in () if in_shards else model.parameters():
             parameter.data = parameter.data.bfloat16()
         for layer in filter(is_batch_norm, model.modules()):
             layer.bfloat16()
@@ -204,6 +211,7 @@ def _fit_decoder(config: Any, pad: int | None) -> None:
 
 def _with_weights(auto: Any, folder: str, options: dict[str, Any]) -> Any:
     """Only the head may differ from the saved one, as the classes are the dataset's."""
+    randomness = torch.get_rng_state()
     model, told = auto.from_pretrained(
         folder, ignore_mismatched_sizes=True, output_loading_info=True, **options
     )
@@ -213,7 +221,21 @@ def _with_weights(auto: Any, folder: str, options: dict[str, Any]) -> Any:
                 f"The pretrained {name} does not have the shape that `args` give it, so it would "
                 "start at random. Remove that argument, or `pretrained`."
             )
+    new = {*told["missing_keys"], *(name for name, *_ in told["mismatched_keys"])}
+    if new and options["dtype"] == "auto" and model.dtype != torch.float32:
+        torch.set_rng_state(randomness)
+        _draw_in_float32(model, new)
     return model
+
+
+def _draw_in_float32(model: Any, names: set[str]) -> None:
+    """transformers has drawn them in the type of the saved weights, which it marks and skips."""
+    for name, parameter in model.named_parameters():
+        if name in names:
+            parameter.data, parameter._is_hf_initialized = parameter.data.float(), False
+    for layer in model.modules():
+        layer._is_hf_initialized = False
+    model.initialize_weights()
 
 
 def _image_processor(folder: str) -> Transform:

@@ -10,23 +10,23 @@ from torch.distributed.tensor import DTensor
 
 from trainmark.spec.run import RunSpec
 from trainmark.worker.torch.calling import Tensor
+from trainmark.worker.torch.draws import Rows
 
-# With others, peft may compute its first values from the model's weights, or copy them.
-_BLIND_LORA = {"r", "lora_alpha", "lora_dropout", "bias", "use_rslora", "task_type"}
-_BLIND_LORA |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
-_BLIND_LORA |= {"rank_pattern", "alpha_pattern", "fan_in_fan_out"}
+# With others, peft may derive values from the weights in ways that `unread_by_name` does not know.
+_KNOWN_LORA = {"r", "lora_alpha", "lora_dropout", "bias", "use_rslora", "task_type"}
+_KNOWN_LORA |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
+_KNOWN_LORA |= {"rank_pattern", "alpha_pattern", "fan_in_fan_out", "use_dora", "modules_to_save"}
 
 
 def loads_in_shards(spec: RunSpec) -> bool:
-    """Random weights are drawn whole, so that they are those of a run that is not sharded."""
-    network = spec.network
-    is_all_saved = network.pretrained and network.task != "classification"
-    is_blind = set(network.lora or ()) <= _BLIND_LORA
-    return spec.cell.strategy == "fsdp" and is_all_saved and is_blind
+    is_known = (
+        spec.network.library == "transformers" and set(spec.network.lora or ()) <= _KNOWN_LORA
+    )
+    return spec.cell.strategy == "fsdp" and is_known
 
 
-def hollow_out(model: Any, dtype: Any, device: str) -> dict[Tensor, Tensor]:
-    """Returns each parameter's saved weights, which transformers has mapped and not yet read.
+def hollow_out(model: Any, dtype: Any, device: str) -> dict[Tensor, Rows]:
+    """Returns each parameter's weights. Saved ones are mapped, and have not been read yet.
 
     Parameters of one shape then share one random tensor, and keep no gradient. Unlike a model on
     the meta device, this one can take the trial's real passes, in the memory of a single block.
@@ -36,7 +36,7 @@ def hollow_out(model: Any, dtype: Any, device: str) -> dict[Tensor, Tensor]:
         if (shape := parameter.shape) not in stand_ins:
             ones = torch.ones(shape, dtype=dtype, device=device)
             stand_ins[shape] = ones.normal_(0, 0.02) if len(shape) > 1 else ones
-        saved[parameter], parameter.data = parameter.data, stand_ins[shape]
+        saved[parameter], parameter.data = parameter.data.__getitem__, stand_ins[shape]
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(_forget_gradient)
     for buffer in model.buffers() if dtype == torch.float32 else ():
@@ -49,11 +49,30 @@ def _forget_gradient(parameter: Tensor) -> None:
     parameter.grad = parameter.new_zeros(()).expand_as(parameter)
 
 
-def fill(model: Any, saved: dict[str, Tensor]) -> None:
+def unread_by_name(model: Any, unread: dict[Tensor, Rows]) -> dict[str, Rows]:
+    """With those that peft has derived from stand-ins: its copies, and DoRA's magnitudes."""
+    for layer in model.modules() if unread else ():
+        for copy in layer._modules.get("modules_to_save", {}).values():
+            for name, each in copy.named_parameters():
+                unread[each] = unread[layer.original_module.get_parameter(name)]
+        for dora in layer._modules.get("lora_magnitude_vector", {}).values():
+            weight = layer.get_base_layer().weight
+            is_by_rows = weight.ndim == 2 and not dora.fan_in_fan_out
+            unread[dora.weight] = partial(_norms, dora, unread[weight], weight.dtype, is_by_rows)
+    return {name: unread[each] for name, each in model.named_parameters() if each in unread}
+
+
+def _norms(dora: Any, weight: Rows, dtype: Any, is_by_rows: bool, rows: slice) -> Tensor:
+    """The adapter starts at zero, and adds nothing to them."""
+    read, kept = (rows, slice(None)) if is_by_rows else (slice(None), rows)
+    return dora.get_weight_norm(weight(read).to(dtype), 0.0, 1)[kept]
+
+
+def fill(model: Any, saved: dict[str, Rows]) -> None:
     """Each rank reads only its own rows of the files."""
     for name, parameter in model.named_parameters():
         if name in saved:
-            local(parameter).copy_(own_rows(saved.pop(name), parameter))
+            local(parameter).copy_(saved.pop(name)(own_rows(parameter)))
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -65,10 +84,10 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
 
 
-def own_rows(whole: Any, sharded: Tensor) -> Any:
+def own_rows(sharded: Tensor) -> slice:
     mesh = sharded.device_mesh
-    rows = math.ceil(len(whole) / mesh.size())
-    return whole[mesh.get_local_rank() * rows :][:rows]
+    rows, rank = math.ceil(len(sharded) / mesh.size()), mesh.get_local_rank()
+    return slice(rank * rows, (rank + 1) * rows)
 
 
 def save_shards(tensors: list[Tensor], folder: Path) -> None:

@@ -215,7 +215,7 @@ def from_checkpoint(objective: Objective, step: Step, state: State, shards: Path
         if is_in_shards:
             state[number] = whole(local(tensor))
         elif state[number].shape == tensor.shape:
-            state[number] = own_rows(state[number], tensor).copy()
+            state[number] = state[number][own_rows(tensor)].copy()
     return state
 
 
