@@ -98,6 +98,19 @@ def test_bfloat16_is_allowed_what_rounding_was_seen_to_do(tmp_path, scale, by_ro
     assert audits(tmp_path, [make_record(), low])[1].verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("scale", "jumps", "verdict"),
+    [(1.0, 1, "agrees"), (1.12, 1, "unknown"), (1.12, 8, "disagrees"), (1.4, 1, "disagrees")],
+)
+def test_a_gap_that_one_flipped_relu_may_explain_is_unknown(tmp_path, scale, jumps, verdict):
+    plain = make_fingerprint(scale)
+    turned = [plain.gradient[0] + 0.6, *plain.gradient[1:]]
+    gradients = [turned] * jumps + [plain.gradient] * (8 - jumps)
+    nudged = [Nudged(plain.loss, each, plain.gradient_norms) for each in gradients]
+    low = make_record(precision="bfloat16", fingerprint=make_fingerprint(scale, nudged=nudged))
+    assert audits(tmp_path, [make_record(), low])[1].verdict == verdict
+
+
 def test_a_gradient_that_rounding_happened_to_lengthen_raises_no_alarm(tmp_path):
     usual = make_fingerprint(1.5)
     nudged = [Nudged(usual.loss, usual.gradient, usual.gradient_norms)] * 3

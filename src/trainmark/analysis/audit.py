@@ -38,6 +38,7 @@ TOLERANCES = {
 ROUNDING_FACTOR = 3
 ROUNDING_FLOOR = Tolerance(loss=1e-2, gradient=0.08, matters=0.05)
 _BLUNT = 0.5  # with so much allowed in its length, a doubled or halved gradient can pass
+_UNEVEN = 5  # many small roundings add up to moves of about one size
 _GRAVITY = ("disagrees", "agrees", "unknown")
 REPLAY_FACTOR = 10
 REPLAY_FLOOR = Drift(loss=1e-3, metric=0.02, updates=0.02)
@@ -231,16 +232,30 @@ def judge(mine: Fingerprint, theirs: Fingerprint, tolerance: Tolerance, name: st
     if is_blunt := bool(mine.nudged) and gaps[-1].allowed >= _BLUNT:
         gaps = [gaps[0], gaps[-1]]
     # Written so that a gap that is not a number fails.
-    if gap := next((gap for gap in gaps if not gap.size <= gap.allowed), None):
+    wide, jump = [gap for gap in gaps if not gap.size <= gap.allowed], _jump(mine)
+    unexplained = (
+        gap for gap in wide if not (gap.what.startswith("gradient") and gap.size <= jump)
+    )
+    if gap := next(unexplained, None):
         return Audit(
             "disagrees",
             f"It differs from {name} in its {gap.what}: relative error {gap.size:.2g}, "
             f"where {gap.allowed:.2g} is allowed.",
         )
-    if is_blunt:
+    if is_blunt or wide:
         return Audit("unknown", "Rounding moves its gradient so far that a fault would not show.")
     errors = ", ".join(f"{gap.what} {gap.size:.1g}" for gap in gaps[1:3])
     return Audit("agrees", f"Relative error against {name}: {errors}.")
+
+
+def _jump(mark: Fingerprint) -> float:
+    """The furthest that a nudge moved the gradient, if that is far beyond what another did.
+
+    It has then flipped a ReLU that weighs much. A few nudges cannot tell how often that happens,
+    nor how much of such a move may go into a norm.
+    """
+    moves = [_distance(each.gradient, mark.gradient) for each in mark.nudged]
+    return max(moves) if moves and max(moves) > _UNEVEN * min(moves) else 0.0
 
 
 def _audits(group: dict[CellRuns, Fingerprint]) -> Iterator[tuple[CellRuns, Audit]]:

@@ -43,8 +43,8 @@ def jobs(workers):
         "rehearsal": workers.native(**deep, dataset=corpus, batch=4, jit=True, stands_in_for="gpu"),
         "unknown key": job({"rank": 4}),
         "unknown layer": job({"target_modules": ["query"]}),
-        "own": workers.native(code=modules.NORMALIZED, batch=128),
-        "own bfloat16": workers.native(code=modules.NORMALIZED, batch=128, precision="bfloat16"),
+        "own": workers.native(code=modules.NORMALIZED, batch=32),
+        "own bfloat16": workers.native(code=modules.NORMALIZED, batch=32, precision="bfloat16"),
     }
 
 

@@ -1,6 +1,9 @@
 """A pretrained model under FSDP: its loading, its precision and its checkpoints."""
 
+import platform
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +23,7 @@ WAYS = {
     "dora": {"lora": LORA | {"use_dora": True}},
     "seq2seq": {"task": "seq2seq"},
 }
+UNSAVED = ["random", "random dora", "new head", "copied head"]
 GATHERED = (
     modules.NORMALIZED.replace("def build", "def plain")
     + """
@@ -33,6 +37,28 @@ def build(shape, classes):
     return model
 """
 )
+# It ends a run if the blocks of the unsharded model have weights of their own.
+HOLLOW = """
+from trainmark.worker.torch import techniques
+shard = techniques.shard
+def checked(objective, blocks, place):
+    if objective.spec.network.library:
+        held = [{p.data_ptr() for n, p in b.named_parameters() if "lora_" not in n} for b in blocks]
+        assert held[-1] <= held[-2]
+    shard(objective, blocks, place)
+techniques.shard = checked
+"""
+FREEING = """
+import sys, psutil
+from trainmark.spec.cell import Cell
+from trainmark.spec.run import Shape
+from trainmark.worker import process
+cell = Cell("mlp", "cpu", 32, framework="torch", strategy=sys.argv[1])
+process.start_pytorch(cell, Shape("cpu"), 1)
+before = psutil.Process().memory_info().rss
+sys.modules["torch"].ones(2**24)
+print((psutil.Process().memory_info().rss - before) / 2**20)
+"""
 # Each step is a window and a checkpoint. Rank 1 alone runs out of room for that of step 5.
 SAVING = """
 from trainmark.worker import pacer, progress
@@ -62,18 +88,44 @@ def job(workers):
 
 
 @pytest.fixture(scope="module")
+def unsaved(workers):
+    """Jobs whose weights are not all in a file."""
+    text = {"dataset": modules.corpus(workers.root), "batch": 4, "samples": (16, 4)}
+    reviews = text | {"dataset": modules.reviews(workers.root)}
+    gpt2 = modules.from_transformers(
+        workers.root, "gpt2", "causal-lm", resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0
+    )
+    dora = {"definition": gpt2["definition"] | {"lora": {"r": 2, "use_dora": True}}}
+    llama = tuning.pretrained(workers.root)
+    settings = {
+        "random": gpt2 | text,
+        "random dora": gpt2 | text | dora,
+        "new head": tuning.tuning(llama, "classification") | reviews,
+        "copied head": tuning.tuning(llama, "classification", LORA) | reviews,
+    }
+    return lambda **more: {name: workers.native(**settings[name], **more) for name in UNSAVED}
+
+
+@pytest.fixture(scope="module")
 def saving(job):
     return job(checkpoint_s=0, **SHARDED)
 
 
 @pytest.fixture(scope="module")
-def records(workers, job, saving):
+def records(workers, job, saving, unsaved):
     jobs = {name: job(**way, **SHARDED) for name, way in WAYS.items()} | {"full": saving}
     jobs["mixed"] = job(precision="mixed_bfloat16", **SHARDED)
     jobs["bfloat16"] = job(LORA, precision="bfloat16", **SHARDED)
     own = {"code": GATHERED, "precision": "mixed_bfloat16"}
     jobs["batch norm"] = workers.native(**own, **SHARDED)
-    return workers.finish_all(jobs, SAVING)
+    jobs["own bfloat16"] = workers.native(code=modules.NORMALIZED, precision="bfloat16", **SHARDED)
+    return workers.finish_all(jobs | unsaved(**SHARDED), SAVING + HOLLOW)
+
+
+@pytest.fixture(scope="module")
+def alone(workers, job, unsaved):
+    own = workers.native(code=modules.NORMALIZED)
+    return workers.finish_all({"full": job(), "lora": job(LORA), "own": own} | unsaved())
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -82,14 +134,26 @@ def test_two_ranks_have_the_losses_of_a_plain_script(job, records, way):
     assert records[way].curve.loss == pytest.approx(tuning.plain_losses(job(**WAYS[way])), rel=1e-4)
 
 
-def test_the_audit_on_shards_agrees_with_one_process(workers, job, records):
-    alone = workers.finish_all({"full": job(), "lora": job(LORA)})
+@pytest.mark.parametrize("name", UNSAVED)
+def test_weights_that_are_drawn_in_shards_are_those_of_one_process(records, alone, name):
+    assert (records[name].status, records[name].warnings) == ("ok", []), records[name].reason
+    assert records[name].fingerprint.weights == alone[name].fingerprint.weights
+    assert records[name].curve.loss == pytest.approx(alone[name].curve.loss, rel=1e-4)
+
+
+def test_the_audit_on_shards_agrees_with_one_process(workers, records, alone):
     pairs = {"full": "full", "mixed": "full", "lora": "lora", "bfloat16": "lora"}
     for name, reference in pairs.items():
         assert (records[name].status, records[name].warnings) == ("ok", []), records[name].reason
         assert workers.audit(records[name], alone[reference]).verdict == "agrees"
         # A rank pads only to the longest of its own samples.
         assert 0.8 < records[name].cost.training_flops / alone[reference].cost.training_flops <= 1
+
+
+def test_rounding_that_flips_a_relu_under_batch_norm_raises_no_alarm(workers, records, alone):
+    record = records["own bfloat16"]
+    assert (record.status, record.warnings) == ("ok", []), record.reason
+    assert workers.audit(record, alone["own"]).verdict in ("agrees", "unknown")
 
 
 def test_mixed_precision_gathers_bfloat16_from_float32_shards(records):
@@ -126,3 +190,10 @@ def test_a_run_resumes_from_its_last_whole_checkpoint(workers, job, records, sav
     for name, record in workers.finish_all(jobs).items():
         assert record.timing.resumed_at_steps == [4 if name == "stored whole" else 3], name
         assert record.curve == records["full"].curve, name
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc is told what to keep.")
+@pytest.mark.parametrize(("strategy", "kept_mb"), [("fsdp", 0), ("auto", 64)])
+def test_only_a_sharded_run_gives_large_tensors_back_to_the_kernel(strategy, kept_mb):
+    output = subprocess.check_output([sys.executable, "-c", FREEING, strategy], text=True)
+    assert float(output) == pytest.approx(kept_mb, abs=8)

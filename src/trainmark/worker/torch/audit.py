@@ -16,11 +16,35 @@ from trainmark.worker.observe import fingerprint
 from trainmark.worker.observe.evidence import GRAPHED
 from trainmark.worker.torch.devices import Place
 from trainmark.worker.torch.modes import dropout_rates, is_batch_norm, without_dropout
-from trainmark.worker.torch.shards import local
+from trainmark.worker.torch.shards import is_sharded, local, own_rows
 from trainmark.worker.torch.step import generators, held_here, restore, whole
 from trainmark.worker.torch.techniques import blocks_of
 from trainmark.worker.torch.trainer import Trainer
 from trainmark.worker.workload import State
+
+
+def trainable_weights(model: Any) -> dict[str, Any]:
+    named = model.named_parameters()
+    return {name: each.data.cpu() for name, each in named if each.requires_grad}
+
+
+def before_rounding(initial: State, model: Any, unrounded: dict[str, Any]) -> State:
+    """The same state, as restoring it rounds the weights again, but a better start for nudges.
+
+    If rounding has flipped a ReLU, nudges of the rounded weights may all leave it flipped, and so
+    hide what rounding did. Under batch norm, where the audit has few samples, one ReLU weighs much.
+    """
+    state = list(initial)
+    trainable = (pair for pair in model.named_parameters() if pair[1].requires_grad)
+    for number, (name, parameter) in enumerate(trainable):
+        if (exact := unrounded.get(name)) is not None and exact.dtype == torch.float32:
+            exact = exact[own_rows(parameter)].clone() if is_sharded(parameter) else exact
+            # A lazy layer makes its weights later, and others may set them from the first batch.
+            if exact.layout == torch.strided and np.array_equal(
+                whole(exact.bfloat16()), state[number]
+            ):
+                state[number] = exact.numpy()
+    return state
 
 
 def take_fingerprint(trainer: Trainer, initial: State) -> Fingerprint | None:

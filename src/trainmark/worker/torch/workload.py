@@ -18,7 +18,14 @@ from trainmark.worker.feed import feeds_for
 from trainmark.worker.observe.ceiling import matmul_rate
 from trainmark.worker.observe.profile import Profile
 from trainmark.worker.torch import techniques
-from trainmark.worker.torch.audit import compiler_counts, of_a_step, of_the_ranks, take_fingerprint
+from trainmark.worker.torch.audit import (
+    before_rounding,
+    compiler_counts,
+    of_a_step,
+    of_the_ranks,
+    take_fingerprint,
+    trainable_weights,
+)
 from trainmark.worker.torch.devices import Place
 from trainmark.worker.torch.libraries import without_decay
 from trainmark.worker.torch.models import load_network
@@ -52,6 +59,7 @@ class TorchWorkload(Workload):
         self.job, self.place, self.accelerator = job, place, place.accelerator
         self._tokens = self._samples = 0  # trained on
         self._terms = np.zeros(5)  # of their FLOPs, where the micro-batches are trimmed
+        self._unrounded: dict[str, Any] = {}  # until the first snapshot
 
     def load(self) -> None:
         job, spec, place = self.job, self.job.spec, self.place
@@ -62,6 +70,7 @@ class TorchWorkload(Workload):
         self.model, objective = network.model, Objective(network, spec)
         objective.may_lack_labels = any(each.lacks_labels for each in samples)
         if spec.cell.precision == "bfloat16" and spec.network.library != "transformers":
+            self._unrounded = trainable_weights(self.model)
             self.model.bfloat16()
         techniques.choose_rnn_kernel(self.model, spec.cell)
         if spec.cell.checkpointing:
@@ -129,7 +138,9 @@ class TorchWorkload(Workload):
         self.trainer.step.set_rate(rate)
 
     def snapshot(self) -> State:
-        return snapshot(self.trainer.objective, self.trainer.step, self.place)
+        state = snapshot(self.trainer.objective, self.trainer.step, self.place)
+        unrounded, self._unrounded = self._unrounded, {}
+        return before_rounding(state, self.model, unrounded) if unrounded else state
 
     def to_checkpoint(self, shards: Path) -> State:
         return to_checkpoint(self.trainer.objective, self.trainer.step, self.place, shards)
