@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from trainmark.machine.cards import Card, card_named
+from trainmark.parsing.hosts import host_names
 from trainmark.sections import (
     Count,
     Dataset,
@@ -149,7 +150,7 @@ class Device(Section):
     def known_card(self) -> Card | None:
         if isinstance(self.card, str):
             return card_named(self.card)
-        return self.card and self.card.as_card
+        return self.card.as_card if self.card else None
 
     @property
     def stated_peaks(self) -> dict[str, float]:
@@ -275,6 +276,7 @@ class Config(Section):
     rehearse: bool = False
     remeasure: bool = False
     trace: bool = False
+    only_nodes: Annotated[list[str], BeforeValidator(host_names)] = []
     images: Images = Field(default_factory=Images)
     devices: dict[Name, Device] = {}
     datasets: dict[Name, Dataset] = {}

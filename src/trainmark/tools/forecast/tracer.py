@@ -119,7 +119,7 @@ class Tracer(ExitStack):
             alone,
             self._data[data.digest],
             "",
-            source and str(source.absolute()),
+            str(source.absolute()) if source else None,
             files=[str(file) for file in study.files.get(name, [])],
             workdir=str(Path.cwd()),
         )
@@ -160,8 +160,9 @@ class Tracer(ExitStack):
 
     def _start(self, task: Task, variables: dict[str, str]) -> _Process:
         task = Task(task.program, python=task.python, environment=variables)
-        command, log = Host().command(task, None), self.enter_context(tempfile.TemporaryFile())
+        command = Host().command(task, None)
         self.callback(Host().clean_up, task)
+        log = self.enter_context((task.scratch / "log").open("w+b"))
         popen = subprocess.Popen(
             command.argv,
             env=command.environment,
