@@ -70,7 +70,7 @@ def _built(text: str, _: Kernels, gathers_bfloat16: bool) -> tuple[Objective, Sa
     spec, tokens = job.spec, tokens_of(job.spec, Path(job.data_dir))
     samples = open_samples(spec, Path(job.data_dir), "train", tokens)
     with faking, faking.guessing(), _counting_parameters():
-        network = load_network(job, samples, tokens and tokens.vocabulary, weights=False)
+        network = load_network(job, samples, tokens.vocabulary if tokens else None, weights=False)
         objective = _prepared(Objective(network, spec), faking, gathers_bfloat16)
         objective.may_lack_labels = samples.lacks_labels
         _read(objective, samples, _batch(spec, samples, np.zeros(2, int), faking))
@@ -239,6 +239,11 @@ def _traced(
     states = [list(own.values()) for each in step.optimizers for own in each.state.values()]
     is_recurrent = any(isinstance(part, torch.nn.RNNBase) for part in model.modules())
     uses_cudnn = is_recurrent and spec.cell.rnn_kernel != "generic"
+    assumptions = ["Its experts are assumed to get the same number of tokens."] * faking.has_routed
+    if sum(bool(each.gradient_bytes) for each in recorder.segments) < len(trainable):
+        assumptions.append(
+            "The traced step leaves some weights unused, and every step is assumed to."
+        )
     return StepTrace(
         [Unit(*size) for size in sizes],
         recorder.segments,
@@ -249,7 +254,6 @@ def _traced(
         trainable_parameters=sum(parameter.numel() for parameter in trainable.values()),
         tokens=None if samples.tokens is None else float(samples.tokens.mean()),
         sample_bytes=samples.split.nbytes // len(samples.split.x),
-        assumptions=["Its experts are assumed to get the same number of tokens."]
-        * faking.has_routed,
+        assumptions=assumptions,
         untimed="cuDNN's recurrent kernels do not show their ops." if uses_cudnn else "",
     )
