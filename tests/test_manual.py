@@ -117,6 +117,10 @@ def columns(lines, first):
     return next(re.split(r" {2,}", line.strip()) for line in lines if line.startswith(f"{first}  "))
 
 
+def unprinted(shown, printed):
+    return [line for line in shown if line not in {"...", *map(str.rstrip, printed)}]
+
+
 def measured(study):
     assert study.name in (study / "report.html").read_text()
     summary = trainmark.load(study).summary
@@ -153,6 +157,13 @@ def test_the_openings_of_comparing_devices_and_of_comparing_folders(tmp_path):
     (compare,), shown = console("docs/compare.md")
     printed = follow(compare, tmp_path, statuses=(0, 1, 3))  # other tests disturb these runs
     assert columns(printed, "Cell") == columns(shown, "Cell")
+
+
+@pytest.mark.slow
+def test_the_opening_of_forecast(tmp_path):
+    save_study("docs/forecast.md", tmp_path, "card")
+    (forecast,), shown = console("docs/forecast.md")
+    assert unprinted(shown, follow(forecast, tmp_path)) == []
 
 
 @pytest.mark.slow
@@ -203,8 +214,7 @@ def test_the_openings_of_the_readme_and_of_publishing(tmp_path):
     shutil.copytree(ASSETS / "examples/quick", study)
     (report,), shown = console("docs/publish.md")
     shown += blocks("README.md", "")[0].splitlines()
-    printed = follow(report, tmp_path)
-    assert [line for line in shown if line != "..." and line not in printed] == []
+    assert unprinted(shown, follow(report, tmp_path)) == []
     (study / "figures/throughput.pdf").unlink()
     start_folder(tmp_path)
     follow(blocks("docs/publish.md", "sh")[0], tmp_path, "--config", "results=examples")
