@@ -1,5 +1,7 @@
 """Modules as users write them, for the forecast to trace."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import nn
@@ -74,6 +76,10 @@ def tied(shape, vocabulary):
 def wide(shape, classes, width):
     sizes = [(shape[0], width), (width, width), (width, classes)]
     return nn.Sequential(*(nn.Linear(*size, bias=False) for size in sizes))
+
+
+def broken(shape, classes, key):
+    raise ValueError(f"{key} does not open {Path.home()}/weights")
 
 
 def greedy(shape, classes):

@@ -15,6 +15,7 @@ NETWORKS = Path(__file__).with_name("networks.py")
 TINY = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 1000}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 WIDTH = 1_000_000
+TOKEN = "hf_" + "aB3dE5" * 6
 HABITS = ("selects", "branches", "kernel", "sparse", "skips")
 
 
@@ -55,6 +56,8 @@ def cells(folder):
 
     studies = {name: study(name) for name in (*HABITS, "experts", "huge")}
     studies |= {"greedy": study("greedy"), "tied": study("tied", "tokens")}
+    networks["broken"] = own("broken", key=TOKEN)
+    studies["broken"] = study(["broken", "skips"])
     studies |= {
         "llama": study("llama", "tokens", ["a100", "v100"], precision=["bfloat16", "float32"]),
         "crowded": study("llama", "tokens", "small", batch=[128, "max"]),
@@ -121,6 +124,14 @@ def test_a_model_of_terabytes_takes_no_memory(cells):
 
 def test_a_layer_that_is_dropped_by_chance_counts(cells):
     assert cells["skips"][0]["assumptions"] == []
+
+
+def test_an_error_is_told_without_its_secret_or_the_home_folder(cells, folder):
+    assert "does not open" in cells["broken"][0]["reason"]
+    stored = b"".join(path.read_bytes() for path in folder.glob("results/broken/forecast/*"))
+    assert b"does not open" in stored
+    assert TOKEN.encode() not in stored
+    assert f"{Path.home()}/weights".encode() not in stored
 
 
 def test_tied_weights_count_once(cells):

@@ -37,12 +37,14 @@ class Sizing:
 def largest_batch(sizing: Sizing, spec: RunSpec) -> RunSpec:
     """The largest that a probe would try and that has room, or else the smallest."""
     sizes = ladder(smallest_batch(spec), spec.data.train_samples)
-    fitting, failing, at = -1, len(sizes), 0
+    # It starts at two samples, as batch norm may refuse one.
+    fitting, failing, first = -1, len(sizes), min(1, len(sizes) - 1)
+    at = first
     while failing - fitting > 1:
         tried = _with(spec, batch=sizes[at])
         fitting, failing = (at, failing) if sizing.has_room(tried) else (fitting, at)
         # The peak is nearly straight in the batch, so a line through two points finds the edge.
-        ends = [sizes[0], sizes[at]] if failing == len(sizes) else [sizes[fitting], sizes[failing]]
+        ends = [sizes[n] for n in ((first, at) if failing == len(sizes) else (fitting, failing))]
         guess = 2.0 * sizes[at]
         if fitting >= 0 and ends[0] < ends[1]:
             low, high = (sizing.peak(_with(spec, batch=size)) for size in ends)

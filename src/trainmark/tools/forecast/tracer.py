@@ -5,11 +5,12 @@ import subprocess
 import tempfile
 import threading
 from collections import defaultdict
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any
 
 import msgspec
 import numpy as np
@@ -25,7 +26,7 @@ from trainmark.machine.software import python_problem
 from trainmark.sections import Dataset, Synthetic
 from trainmark.spec.errors import UserError
 from trainmark.spec.run import RunSpec, Shape, Training
-from trainmark.spec.secrets import aliases_in
+from trainmark.spec.secrets import aliases_in, known_secrets
 from trainmark.spec.step_trace import Kernels, StepTrace
 from trainmark.study.config import Config, Device
 from trainmark.study.study import Study
@@ -63,15 +64,18 @@ class Tracer(ExitStack):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self._config = config
+        self._config, self._has_ended = config, False
         self._answers: dict[object, _Answer] = {}
         self._locks: defaultdict[object, threading.Lock] = defaultdict(threading.Lock)
         self._idle: defaultdict[object, list[_Process]] = defaultdict(list)
         self._tasks: dict[str | None, Task] = {}
         self._data: dict[str, str] = {}
 
-    def __enter__(self) -> Self:
-        return self
+    def __exit__(self, *raised: Any) -> bool | None:
+        """After Ctrl-C, threads that are still asking start no new process."""
+        with self._locks[None]:
+            self._has_ended = True
+        return super().__exit__(*raised)
 
     def prepare(self, study: Study, spec: RunSpec) -> None:
         """What may fetch or write, before any thread starts."""
@@ -130,13 +134,15 @@ class Tracer(ExitStack):
                 line = msgspec.json.encode(request | {"job": job.to_dict()})
                 self._answers[key] = self._ask(python, spec, line)
         if (answer := self._answers[key]).trace is None:
-            raise NoForecast(answer.reason)
+            raise NoForecast(known_secrets().filtered(answer.reason))
         return answer.trace
 
     def _ask(self, python: str | None, spec: RunSpec, line: bytes) -> _Answer:
         variables = inherited(aliases_in((spec.cell, spec.network)))
         idle = self._idle[python, str(variables), str(spec.cell.environment)]
         with self._locks[None]:
+            if self._has_ended:
+                raise CancelledError
             process = idle.pop() if idle else self._start(self._tasks[python], variables)
         popen = process.popen
         assert popen.stdin
