@@ -91,7 +91,7 @@ def test_the_default_study_has_a_job_for_each_round_and_none_that_does_nothing(t
     output = Workdir(tmp_path).run("-n", "--config", "runtime=host", CUDA_VISIBLE_DEVICES="")
     counts = dict(re.findall(r"^(\w+) +(\d+)$", output, re.MULTILINE))
     assert counts == {"all": "1", "data": "1", "train_round": "5", "report": "1", "total": "8"}
-    assert output.count("\n    mnist-cnn-cpu-x2-b256\n") == 3
+    assert output.count("\n    mnist-cnn-cpu-x2-b256\n") == 5
 
 
 @pytest.mark.parametrize("program", ["snakemake", "plan"])
