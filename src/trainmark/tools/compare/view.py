@@ -126,6 +126,8 @@ def _settling(comparison: Comparison, new: Path, manifest: Manifest) -> Iterator
     if manifest.description == OF_COMMANDS:
         command = f"its trainmark bench, with --into {shlex.quote(str(new))} --repeats {rounds}"
     yield f"{lead_in(max(wanted))} {command}"
+    if manifest.description != OF_COMMANDS:
+        yield "Add any --configfile that the study came from."
     yield "That adds runs to NEW. Give OLD as many, in its own set-up, and compare again."
 
 
