@@ -109,6 +109,7 @@ def schema() -> None:
 def run(context: typer.Context) -> None:
     """Run the study folder's workflow, and print its answer.
 
+    --configfile FILE merges in a config, and --config KEY=VALUE changes one key.
     --verbose shows Snakemake's own output. Every other argument goes to Snakemake.
     """
     from trainmark.workflow.run import run_workflow

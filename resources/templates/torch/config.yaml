@@ -7,11 +7,13 @@ run: [mine]
 # A device that this machine lacks is skipped.
 devices:
   cpu: {kind: cpu}
-  gpu: {kind: gpu}
+  gpu: {kind: gpu} # for `trainmark forecast`, add card: A100-SXM4-80GB and price_per_hour: 2.5
 
-# To train on your own images, name their folder here and in the study's `dataset`:
+# To train on other data, name it here and in the study's `dataset`:
 # datasets:
 #   photos: {path: photos, image_size: 32}
+#   reviews: {path: reviews.csv, text: review, target: label, sequence_length: 128}
+#   like-mine: {synthetic: {shape: [128], dtype: int32, vocabulary: 2000, train_samples: 50000}}
 
 networks:
   mine: {source: model.py:build, args: {width: 16}}

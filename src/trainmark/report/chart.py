@@ -108,7 +108,7 @@ def _chart(summary: Summary, name: str, rows: list[Row], quantity: str) -> Itera
         Bar(
             labels.phrase(row.of, axes or labels.axes),
             values[row],
-            rounded_estimate(values[row])[0] + "?" * values[row].is_too_wide,
+            "roughly " * values[row].is_too_wide + rounded_estimate(values[row])[0],
             _price(row),
         )
         for row in ranked[:_MOST_BARS]

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from trainmark.analysis.audit_verdict import Audit
 from trainmark.analysis.cause import diagnose
 from trainmark.cli import app
+from trainmark.records.record import Disturbance
 from trainmark.records.split import Line, RankSplit, Split, Timeline
 from trainmark.report.outputs import read_summary
 from trainmark.report.page import report_html
@@ -115,7 +116,7 @@ class MadeUp:
     """In the place of `measure`. Of the fixes, one helps, one does nothing, and two go wrong."""
 
     def __init__(self):
-        self.asked, self.stops_at = [], None
+        self.asked, self.stops_at, self.busy = [], None, 0.0
         setup = Setup(workers=0, optimizer="Adam", has_bfloat16=True, sites={"loader": THERE})
         self.split = Split([rank(0, [line("input", HERE, 2)], input=2, optimizer=0.2)], setup)
 
@@ -128,6 +129,7 @@ class MadeUp:
             for repeat in range(effort.repeats or 5):
                 step_ms = 50 * noise.lognormvariate(0, 0.01) / gains.get("".join(variant.fixes), 1)
                 record = make_record(step_ms, repeat, network=network, split=self.split)
+                record = replace(record, disturbance=Disturbance(other_cpu_share=self.busy))
                 if variant.fixes == ("compile",):
                     record = make_untimed("oom", repeat=repeat, network=network)
                 records.append(record)
@@ -169,6 +171,13 @@ def test_only_a_gain_that_computes_the_same_is_recommended_and_it_is_timed_again
     assert [each["name"] for each in found["ceilings"]] == ["cached_batches"]
     assert made_up.asked[-1][1] == [(), ("workers=4",)]
     assert found["together"]["minutes_saved_per_hour"] == pytest.approx(30, abs=1)
+
+
+def test_a_cause_that_was_found_on_a_busy_machine_is_doubted_at_once(made_up):
+    assert "may be wrong" not in why("--no-fixes").stdout
+    made_up.busy = 0.6
+    doubt = why("--no-fixes").stdout.splitlines()[2]
+    assert doubt.startswith("This cause may be wrong. Other processes used up to 60% of the CPU.")
 
 
 def test_the_answer_fits_a_screen_and_names_stay_text_in_the_page(made_up, tmp_path):

@@ -33,7 +33,7 @@ def choose_runtime(config: Config, needs: Iterable[Need], *, cluster: bool = Fal
         return _first_that_works(config, list(needs) or [least], cluster)
     if config.runtime != "host":
         _require(config.runtime, cluster)
-    return Choice(config.runtime, f"{config.runtime}, as the config asks.")
+    return Choice(config.runtime, f"{config.runtime}, as asked.")
 
 
 def _require(engine: str, cluster: bool) -> None:

@@ -168,6 +168,9 @@ def sentence(outcome: Outcome) -> str:
         "unknown": "and whether it computes the same is unknown",
     }[told.row.audit.verdict]
     said = f"`{told.name}` {_speed(told, outcome)}, {audit}."
+    sound = (each for each in others if each.row.audit.verdict == "agrees" and each is not told)
+    if grave and (faster := next((each for each in sound if each.row.verdict == "faster"), None)):
+        said += f" `{faster.name}` {_speed(faster, outcome)}, and computes the same."
     if outcome.verdict != "inconclusive":
         return said
     return (

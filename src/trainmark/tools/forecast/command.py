@@ -3,6 +3,7 @@
 import typer
 
 from trainmark.machine.locks import host_lock
+from trainmark.spec.errors import counted
 from trainmark.tools.conventions import AsJson, ConfigFiles, ConfigPairs, KeepingOrder, plain_errors
 
 commands = typer.Typer()
@@ -24,6 +25,8 @@ def forecast(
         loaded = load_config(configfile or [], parse_overrides(config or []))
         loaded = loaded.model_copy(update={"rehearse": False})
         studies = resolve_studies(loaded, weights=False)
+        cells = counted(sum(len(study.specs) for study in studies), "cell")
+        typer.echo(f"Taking a step of {cells} on fake tensors.", err=True)
         with Tracer(loaded) as tracer:
             answers = list(map(view.Answer, studies, forecast_studies(studies, tracer)))
         for answer in (each for each in answers if each.has_numbers):

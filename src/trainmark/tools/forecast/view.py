@@ -13,6 +13,7 @@ from trainmark.analysis.load import CellRuns
 from trainmark.records.forecast import CellForecast
 from trainmark.report.forecasts import gigabytes, small, step_range
 from trainmark.report.tables.display import Column, Field, Table
+from trainmark.spec.errors import counted
 from trainmark.stats.rounding import rounded
 from trainmark.study.study import Study
 from trainmark.tools.scripts.view import plain_table
@@ -68,7 +69,10 @@ def conclusions(answer: Answer) -> Iterator[str]:
         verdict = {"yes": "It fits", "tight": "It barely fits", "no": "It does not fit"}
         yield f"{verdict[str(cell.fits)]} the {cell.card}: {_needs(cell)}."
     elif judged:
-        yield f"{fitting} of {len(judged)} cells fit."
+        others = len(answer.cells) - len(judged)
+        yield f"{fitting} of {len(judged)} cells fit." + f" {others} more got no verdict." * bool(
+            others
+        )
     elif not answer.has_numbers:
         yield "No cell can be forecast."
     for cell in answer.fastest if len(judged) > 1 else ():
@@ -164,7 +168,19 @@ def main_table(answer: Answer) -> Table:
         _numbers(answer, "Hours", lambda cell: cell.hours),
         _numbers(answer, "Cost", lambda cell: cell.cost),
     ]
-    return _table(answer, "Table", columns, [RANGES])
+    return _table(answer, "Table", columns, [RANGES, *_of_the_hours(answer)])
+
+
+def _of_the_hours(answer: Answer) -> list[str]:
+    if not any(cell.hours for cell in answer.cells):
+        return []
+    settings = answer.study.settings
+    length = counted(settings.steps, "step") if settings.steps else f"{settings.seconds} seconds"
+    if settings.epochs:
+        sizes = sorted({spec.data.train_samples for spec in answer.study.specs} - {0})
+        length = f"{counted(settings.epochs, 'epoch')} of {' or '.join(f'{n:,}' for n in sizes)}"
+        length += " samples"
+    return [f"Hours and cost are for {length}."]
 
 
 def detail_table(answer: Answer) -> Table:
@@ -185,7 +201,7 @@ def as_text(answer: Answer) -> str:
         parts = ", ".join(f"{part} {gigabytes(getattr(peak, part))}" for part in PARTS)
         where = "the update" if peak.phase == "update" else f"the {peak.phase} pass"
         lines.append(f"The peak is in {where}: {parts} GB.")
-    lines += remarks(answer, _MOST_LISTED)
+    lines += [*_of_the_hours(answer), *remarks(answer, _MOST_LISTED)]
     lines += [f"Report: {answer.study.folder.forecast / 'report.html'}"] * answer.has_numbers
     return "\n".join(lines)
 

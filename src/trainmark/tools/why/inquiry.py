@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmark.analysis.cause import Diagnosis, diagnose, shares_of
-from trainmark.analysis.cautions import reason_and_log
+from trainmark.analysis.cautions import OTHER_CPU_SHARE, cautions_for, reason_and_log
 from trainmark.analysis.labels import status_words
 from trainmark.analysis.summary import Row
 from trainmark.paths import StudyFolder
@@ -35,6 +35,7 @@ class Answer:
     trials: list[Trial] = field(default_factory=list)
     ceilings: list[Trial] = field(default_factory=list)
     together: Trial | None = None
+    disturbance: str = ""  # of the run that the cause rests on
 
     @property
     def shares(self) -> dict[str, float]:
@@ -96,7 +97,7 @@ def inquire(
     except UserError:
         finish(folder, command, {})  # the next try starts afresh
         raise
-    answer = Answer(name, row, split, diagnose(split), tries_fixes)
+    answer = Answer(name, row, split, diagnose(split), tries_fixes, disturbance=_disturbance(row))
     if not (tries_fixes and split.setup):
         return answer
 
@@ -128,6 +129,13 @@ def inquire(
     lowers = any(trial.suggestion.lowers_precision for trial in winners)
     every = Suggestion("make each of the changes", lowers_precision=lowers)
     return replace(answer, together=Trial(name, every, row))
+
+
+def _disturbance(row: Row) -> str:
+    """Threads that wait for a busy core make any cause look like compute."""
+    cautions = cautions_for(row.of, repeats=0, about_the_steps=False)
+    grave = (c for c in cautions if c.is_of_the_machine and c.worst > OTHER_CPU_SHARE)
+    return next((caution.of_any_cell for caution in grave), "")
 
 
 def _split_of(row: Row, study: Path) -> Split:

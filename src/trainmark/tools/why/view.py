@@ -42,6 +42,7 @@ def content(answer: Answer) -> dict[str, object]:
         "ranks": [{"rank": each.rank, "shares": shares_of([each])} for each in answer.split.ranks],
         "cause": diagnosis.cause,
         "cause_share": diagnosis.share,
+        "cause_disturbance": answer.disturbance or None,
         "where": diagnosis.where and asdict(diagnosis.where),
         "rank": diagnosis.rank,
         "graph_breaks": list(map(asdict, setup.graph_breaks if setup else [])),
@@ -119,9 +120,9 @@ def tell_progress(answer: Answer, coming: list[str]) -> None:
     if answer.trials:
         typer.echo(f"\nTiming afresh: {coming[0]}.", err=True)
     else:
-        typer.echo(
-            "\n".join(["", *findings(answer), f"Trying: {', '.join(coming)}.", ""]), err=True
-        )
+        # No step time yet: the next runs measure it better, and two would only confuse.
+        found = [*verdict(answer), f"A step: {in_words(answer.shares)}.", *details(answer)]
+        typer.echo("\n".join(["", *found, f"Trying: {', '.join(coming)}.", ""]), err=True)
 
 
 def findings(answer: Answer) -> Iterator[str]:
@@ -139,6 +140,8 @@ def verdict(answer: Answer) -> Iterator[str]:
     yield cause_line(answer.diagnosis)
     if where := answer.diagnosis.where:
         yield f"Place: {one_line(str(where))}."
+    if answer.disturbance:
+        yield f"This cause may be wrong. {answer.disturbance} Ask again on a quiet machine."
 
 
 def details(answer: Answer) -> Iterator[str]:
@@ -178,7 +181,7 @@ def remarks(answer: Answer) -> Iterator[str]:
         if trial.row.audit.verdict != "agrees":
             yield f"Check `{trial.name}` yourself. {trial.row.audit.detail}"
     for why, names in grouped((t.objection + t.at, f"`{t.name}`") for t in answer.rejected).items():
-        yield f"Not {', '.join(names)}: {why}."
+        yield f"Not recommended, {', '.join(names)}: {why}."
     yield from warnings_of([(answer.name, answer.baseline)], {})
 
 
@@ -186,7 +189,7 @@ def conclusion(answer: Answer) -> str:
     together, advice = answer.together, ADVICE[answer.diagnosis.cause]
     if not together:
         tried = "No fix was shown to help. " if answer.trials else "None of the fixes applies. "
-        return f"{tried * answer.is_tried}{advice}"
+        return f"{tried}This is untested advice: {advice}" if answer.is_tried else advice
     subject = "the fixes together" if len(answer.fixes) > 1 else "the fix"
     figure = ratio_in_words(together.speedup) if together.speedup else ""
     if together.minutes_saved is None:
