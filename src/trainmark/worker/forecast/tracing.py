@@ -29,7 +29,7 @@ from trainmark.worker.torch.libraries import without_decay
 from trainmark.worker.torch.models import load_network
 from trainmark.worker.torch.modes import is_batch_norm
 from trainmark.worker.torch.objective import Objective
-from trainmark.worker.torch.reading import read
+from trainmark.worker.torch.reading import read, read_training
 from trainmark.worker.torch.samples import Samples, open_samples, tokens_of
 from trainmark.worker.torch.step import Step, Trained
 from trainmark.worker.torch.trainer import as_batch
@@ -167,10 +167,16 @@ def _routing(faking: Faking) -> Iterator[None]:
 
 def _read(objective: Objective, samples: Samples, batch: list[Tensor]) -> None:
     """The part of a run's trial that shapes can answer: how it is called, and what its loss is."""
-    working(objective, callings_of(objective.model, objective.spec, samples.padding), batch)
+    callings = callings_of(objective.model, objective.spec, samples.padding)
+    network = objective.spec.network
+    # Each pass over a large model takes seconds, and these have one way to be called.
+    if is_known := network.library == "transformers" and network.task != "classification":
+        objective.calling = replace(callings[0], settings=objective.network.settings)
+    else:
+        working(objective, callings, batch)
     if not any(parameter.requires_grad for parameter in objective.parameters()):
         raise UserError(f"Network '{objective.spec.cell.network}' has no weights to train.")
-    read(objective, batch)
+    (read_training if is_known else read)(objective, batch)
     if not objective.spec.network.function and len(objective.spec.data.input_shape) == 3:
         for layer in objective.modules():
             if isinstance(layer, torch.nn.Conv2d):

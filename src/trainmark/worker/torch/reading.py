@@ -40,6 +40,12 @@ def read(objective: Objective, batch: Batch) -> None:
     objective.in_training = reader.reading()
 
 
+def read_training(objective: Objective, batch: Batch) -> None:
+    """For a model that is never tested, and has no auxiliary head for a test to reveal."""
+    objective.train()
+    objective.in_training = _Reader(objective, batch).reading()
+
+
 @dataclass
 class _Reader:
     objective: Objective
