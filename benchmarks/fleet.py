@@ -27,8 +27,10 @@ def run(bench: Bench) -> None:
         healthy = [_checked(random, between, within, runs).exit_status for _ in trials]
         show_share("healthy, anything named", [status == 1 for status in healthy], 0.05)
         show_share("healthy, too noisy to tell", [status == 3 for status in healthy])
-        slowed = (_checked(random, between, within, runs, 1.1).hosts_to_exclude for _ in trials)
-        show_share("one GPU 10% slow, named", ["n0" in hosts for hosts in slowed], at_least=0.95)
+        slowed = [_fate(_checked(random, between, within, runs, 1.1)) for _ in trials]
+        named, excluded = zip(*slowed, strict=True)
+        show_share("one GPU 10% slow, named", named, at_least=0.95)
+        show_share("its node excluded", excluded)
     noisy = [_checked(random, 0, 0.2, 2).exit_status == 3 for _ in trials]
     show_share("two runs that scatter by 20%, too noisy to tell", noisy, at_least=0.95)
     print("  two nodes whose runs scatter by 15%, measured again from 3 runs up to 6")
@@ -63,6 +65,12 @@ def _checked(
     times[0] *= slowdown
     units = list(map(Measured, PARTS, times.tolist()))
     return check_fleet(Fleet("simulated", [Group("all", units)], "time"), THRESHOLD)
+
+
+def _fate(checked: Checked) -> tuple[bool, bool]:
+    """Whether the slow GPU or its node is named, and whether that node is excluded."""
+    named = {each.part.name for each in [*checked.slow_units, *checked.slow_nodes]}
+    return bool(named & {"n0", "n0:0"}), "n0" in checked.hosts_to_exclude
 
 
 def _two_nodes(random: np.random.Generator, slowdown: float) -> bool:

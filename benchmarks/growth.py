@@ -114,4 +114,9 @@ def _compare(place: Callable[[int], tuple[int, str, int]], root: Path, runs: int
                 timing=Timing(window_steps=[10] * 9, window_s=[0.1 + number % 7 / 1000] * 9),
             )
             store(folder, record)
-    return lambda: print_text(compare(*map(load_results, folders), 5.0))
+
+    def work() -> None:
+        old, new = map(load_results, folders)
+        print_text(compare(old, new, 5.0), folders[1].root, new.manifest)
+
+    return work

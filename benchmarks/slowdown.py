@@ -26,6 +26,7 @@ def run(bench: Bench) -> None:
         )
         bench.snakemake()
         folders.append(study.folder)
-    print_text(comparison := compare(*map(load_results, folders), 5.0))
+    old, new = map(load_results, folders)
+    print_text(comparison := compare(old, new, 5.0), folders[1].root, new.manifest)
     status = comparison.exit_status
     print(f"  exit status {status}; a regression is 1: {'met' if status == 1 else 'not met'}")
