@@ -27,6 +27,8 @@ from trainmark.worker.outcomes import Interrupted, Unsupported, verdict_on
 
 def main() -> None:
     faulthandler.enable()  # or a crash in native code would leave nothing in the log
+    # Unbuffered, `print` writes a line and its end apart, and the lines of ranks run together.
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     job, world = Job.read(Path(sys.argv[1])), World.here()
     if job.workdir and Path(job.workdir).is_dir():  # in a container, only if a file is in it
         os.chdir(job.workdir)
